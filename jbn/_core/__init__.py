@@ -1,0 +1,1 @@
+"""The pure functions, their gradient rules and their argument checks."""

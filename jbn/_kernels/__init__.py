@@ -1,0 +1,1 @@
+"""The passes over the tensor: one file per implementation, and their table."""

@@ -1,0 +1,1 @@
+"""Paths, checkpoints and statistics of whole models, in no particular framework."""
