@@ -1,3 +1,45 @@
-"""Batch normalization for JAX."""
+"""Batch normalization for JAX that stays right when a network is frozen, sharded or padded."""
+
+import importlib as _importlib
+import typing as _typing
+
+from jbn._core.batch_norm import DegenerateBatchWarning, batch_norm
+from jbn._core.fold import fold
+from jbn._core.moments import Moments, merge_moments, moments
+from jbn._core.placement import PlacementError, assert_placement
+from jbn._core.state import State, init_state, sync_state, update_state
+
+if _typing.TYPE_CHECKING:
+    from jbn import linen as linen
+    from jbn import models as models
+    from jbn import nnx as nnx
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "DegenerateBatchWarning",
+    "Moments",
+    "PlacementError",
+    "State",
+    "assert_placement",
+    "batch_norm",
+    "fold",
+    "init_state",
+    "merge_moments",
+    "moments",
+    "sync_state",
+    "update_state",
+]
+
+# These need Flax, which is imported on first use.
+_SUBMODULES = ("linen", "models", "nnx")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"jbn.{name}")
+    raise AttributeError(f"module 'jbn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -1,0 +1,22 @@
+"""Everything that differs between the supported JAX versions."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
+    """The `shard_map` axes along which `x` is typed as differing between devices."""
+    aval: Any = jax.typeof(x)
+    return frozenset(aval.mat.varying if hasattr(aval, "mat") else aval.vma)
+
+
+def make_varying(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """Types `x` as varying along `axes`. This is free, and its transpose is one `psum`."""
+    missing = tuple(sorted(axes - varying_axes(x), key=str))
+    if not missing:
+        return x
+    ops: Any = lax
+    return ops.pcast(x, missing, to="varying") if hasattr(ops, "pcast") else ops.pvary(x, missing)

@@ -1,0 +1,205 @@
+"""The public `batch_norm`: its arguments are checked once, then handed on."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jbn._core import checks, meshes
+from jbn._core.collectives import find_peers
+from jbn._core.normalize import Inputs, Plan, normalize
+from jbn._core.placement import check_together
+from jbn._core.rules import Affine
+from jbn._core.state import State, checked_state, checked_weights
+from jbn._kernels import table
+
+_MaybeState = TypeVar("_MaybeState", bound=State | None)
+
+
+class DegenerateBatchWarning(UserWarning):
+    """Batch statistics are being taken over one value per channel."""
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    state: _MaybeState,
+    *,
+    training: bool,
+    axis: checks.Axes = -1,
+    momentum: checks.Scalar | None = 0.99,
+    epsilon: checks.Scalar = 1e-5,
+    unbiased: bool = False,
+    mask: ArrayLike | None = None,
+    axis_name: Any = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    ghost_size: int | None = None,
+    renorm: tuple[checks.Scalar, checks.Scalar] | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> tuple[Array, _MaybeState]:
+    """Computes `activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)`.
+
+    Any subset of `x`, `scale`, `bias` and `residual` can be differentiated. `state`, `epsilon`,
+    `momentum` and `renorm` get no gradient. A channel whose batch has fewer than two values, or
+    whose statistics are not finite, keeps its running statistics; in the second case its output
+    is NaN.
+
+    Args:
+        x: The input, of any rank from 1. Integers are read as float32.
+        scale: One factor per channel, or None.
+        bias: One addend per channel, or None.
+        state: Running statistics from `init_state`, or None to always use the batch's.
+        training: Static. True: use the batch's statistics and update `state`. False: use `state`.
+        axis: The feature axis, or a tuple of them. Per-channel arrays have these axes in the
+            order in which `x` has them.
+        momentum: The weight kept on the old statistics, so PyTorch's 0.1 is 0.9 here. May be
+            traced. None averages all batches so far.
+        epsilon: Added to the variance.
+        unbiased: Store the variance divided by `n - 1`, as PyTorch does. Normalizing uses `n`.
+        mask: Booleans or integers that broadcast to `x`. Where it is False or 0, values are
+            normalized but not counted, and non-finite ones are read as 0. A channel with nothing
+            counted is normalized with mean 0 and variance 1.
+        axis_name: An axis of `vmap`, `pmap` or `shard_map` to pool statistics over, or a tuple.
+        axis_index_groups: Lists of indices along `axis_name` that pool among themselves.
+        residual: An array with the shape of `x`, added before the activation.
+        activation: None, `"relu"`, `"relu6"` or `"silu"`.
+        ghost_size: Normalize contiguous groups of this many examples (axis 0) separately. It must
+            divide the per-device batch. `state` is updated once, from the whole batch.
+        renorm: `(r_max, d_max)`, the limits of batch renormalization. May be traced.
+        dtype: Of the output, by default that of `x`. Arithmetic is in float32 or wider.
+        implementation: `"gpu"`, `"portable"` or `"autodiff"`, which forward mode needs. None picks
+            for the platform being compiled for.
+
+    Returns:
+        The output and the new state.
+
+    Raises:
+        ValueError, TypeError: An argument is wrong.
+        PlacementError: Concrete arguments are committed to different devices.
+
+    Example:
+        >>> import jax.numpy as jnp, jbn
+        >>> x = jnp.array([[1.0], [3.0]])
+        >>> y, state = jbn.batch_norm(x, None, None, jbn.init_state(1), training=True, momentum=0.5)
+        >>> y.round(3).ravel().tolist(), state.mean.tolist()
+        ([-1.0, 1.0], [1.0])
+    """
+    return _run(True, **locals())
+
+
+def batch_norm_quietly(
+    x: Any, scale: Any, bias: Any, state: Any, **options: Any
+) -> tuple[Array, Any]:
+    """`batch_norm` without `DegenerateBatchWarning`, for a pass that only makes variables."""
+    defaults = batch_norm.__kwdefaults__ or {}
+    return _run(False, x=x, scale=scale, bias=bias, state=state, **(defaults | options))
+
+
+def _run(warn: bool, **given: Any) -> tuple[Array, Any]:
+    plan, inputs = _checked(given)
+    if warn and not plan.output.fixed and _has_one_value(plan, inputs.x):
+        warnings.warn(
+            f"`x` has shape {inputs.x.shape}, which leaves one value per channel in each batch"
+            f"{' of `ghost_size`' if plan.ghost_size else ''}. The output cannot depend on it"
+            f"{'' if plan.ghost_size else ', and running statistics are not updated'}. "
+            "Use a larger batch, or running statistics (`training=False`).",
+            DegenerateBatchWarning,
+            stacklevel=3,
+        )
+    y, state = normalize(plan, inputs)
+    return y, state if plan.updates else given["state"]
+
+
+def _has_one_value(plan: Plan, x: Array) -> bool:
+    layout = plan.output.layout
+    if plan.ghost_size:
+        return layout.count((plan.ghost_size, *x.shape[1:])) == 1
+    return layout.count(x.shape) * (plan.peers.smallest_group if plan.peers else 1) == 1
+
+
+def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
+    check_together(
+        **{name: given[name] for name in ("x", "scale", "bias", "state", "mask", "residual")}
+    )
+    training = checks.flag("training", given["training"])
+    x = checks.tensor("x", given["x"])
+    features = checks.feature_axes(given["axis"], x.shape)
+    scale = checks.vector("scale", given["scale"], x.shape, features)
+    bias = checks.vector("bias", given["bias"], x.shape, features)
+    state = given["state"]
+    if state is not None:
+        state = checked_state(state, to_update=training)
+        checks.per_channel("state", state.mean, x.shape, features)
+    inputs = Inputs(
+        x,
+        scale,
+        bias,
+        state,
+        checks.residual(given["residual"], x.shape),
+        checks.mask(given["mask"], x.shape),
+        checks.epsilon(given["epsilon"]),
+        checked_weights(given["momentum"]),
+        checks.renorm(given["renorm"]),
+    )
+
+    out_dtype = x.dtype if given["dtype"] is None else checks.inexact_dtype(given["dtype"])
+    dtype = checks.arithmetic_dtype(x, scale, bias, inputs.residual, out_dtype, *(state or ()))
+    if dtype.kind == "c" and out_dtype.kind != "c":
+        raise TypeError(
+            f"The output `dtype` is {out_dtype}, which would drop the imaginary part of a complex "
+            f"argument: pass `dtype=jnp.{dtype}`."
+        )
+    if inputs.renorm is not None and (state is None or dtype.kind == "c"):
+        raise ValueError(
+            "`renorm` corrects real input towards running statistics, but "
+            + (
+                "`state` is None: pass a state"
+                if state is None
+                else "`x` is complex: pass real input"
+            )
+            + ", or `renorm=None`."
+        )
+
+    fixed = state is not None and not training
+    ghost_size = checks.ghost_size(given["ghost_size"])
+    if ghost_size and not fixed:
+        _check_ghost_batches(ghost_size, x, features)
+    output = Affine(
+        table.select(given["implementation"], dtype),
+        meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features)),
+        checks.activation(given["activation"], dtype),
+        out_dtype,
+        fixed,
+    )
+    plan = Plan(
+        output,
+        dtype,
+        features,
+        # With running statistics nothing is pooled, and the axis need not be bound.
+        peers=None if fixed else find_peers(given["axis_name"], given["axis_index_groups"]),
+        ghost_size=None if fixed else ghost_size,
+        updates=training and state is not None,
+        unbiased=checks.flag("unbiased", given["unbiased"]),
+    )
+    return plan, inputs
+
+
+def _check_ghost_batches(size: int, x: Array, features: tuple[int, ...]) -> None:
+    if 0 in features:
+        raise ValueError(
+            f"`ghost_size` groups examples on axis 0, which is a feature axis of `x` {x.shape}: "
+            "put the batch first, or pass `ghost_size=None`."
+        )
+    batch = x.shape[0] // meshes.explicit_shards(x, 0)
+    if batch % size != 0:
+        raise ValueError(
+            f"`ghost_size` is {size}: expected a divisor of the per-device batch, {batch}. "
+            "Change one of them, or pad the batch and pass a `mask`."
+        )

@@ -1,0 +1,82 @@
+"""What can be known at trace time about how a tensor is spread over a mesh."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jbn._kernels.layout import Layout
+
+
+def _sharding(x: Array) -> Any:
+    return jax.typeof(x).sharding
+
+
+def _mesh(x: Array) -> Any:
+    mesh = _sharding(x).mesh
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+
+
+def _spec(x: Array) -> tuple[Any, ...]:
+    spec = tuple(_sharding(x).spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def explicit_shards(x: Array, axis: int) -> int:
+    """The number of pieces that Explicit mesh axes split an axis of `x` into."""
+    entry = _spec(x)[axis]
+    names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    return math.prod(_mesh(x).shape[name] for name in names)
+
+
+def layout_of(x: Array, axes: tuple[int, ...]) -> Layout:
+    """The layout of a reduction of `x` over `axes`.
+
+    Auto mesh axes are assigned after tracing, so they may split any axis whose size allows it.
+    """
+    mesh = _mesh(x)
+    unassigned = (
+        jax.device_count() if mesh.empty else math.prod(mesh.shape[n] for n in mesh.auto_axes)
+    )
+    shards = tuple(
+        math.gcd(size, explicit_shards(x, axis) * unassigned) if isinstance(size, int) else 1
+        for axis, size in enumerate(x.shape)
+    )
+    return Layout(axes, shards, guessed=mesh.empty)
+
+
+def spread_like(x: Array, axes: tuple[int, ...] | None = None) -> NamedSharding:
+    """The Explicit sharding of `x`, or of a vector that has only `axes` of it."""
+    spec = _spec(x)
+    return NamedSharding(
+        _mesh(x), PartitionSpec(*(spec if axes is None else (spec[a] for a in axes)))
+    )
+
+
+def explicit_among(*values: Array | None) -> Array | None:
+    """The first value that lies on a mesh with Explicit axes."""
+    return next((v for v in values if v is not None and _mesh(v).explicit_axes), None)
+
+
+def spread_as_it_is(x: Array, mesh_of: Array) -> NamedSharding:
+    """The Explicit sharding of `x` on the mesh of `mesh_of`. Off that mesh it is replicated."""
+    return NamedSharding(_mesh(mesh_of), PartitionSpec(*_spec(x)))
+
+
+def with_auto_axes(function: Callable[..., Any], mesh_of: Array, out: Any) -> Callable[..., Any]:
+    """Lets the compiler shard the inside of `function`, whose results are sharded as `out`.
+
+    Explicit axes would want a sharding stated at every reshape and for every gradient.
+    """
+    mesh = _mesh(mesh_of)
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
+                *args
+            )
+
+    return call

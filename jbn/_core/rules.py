@@ -1,0 +1,186 @@
+"""The two operations that touch the tensor, and their gradient rules.
+
+Both are local to a device, and all that lies between them is arithmetic on per-channel vectors,
+which JAX differentiates. Collectives therefore stay outside `custom_vjp`, where their transposes
+are right under every transform. Each rule returns all of its gradients and leaves the unused ones
+to dead-code elimination: a rule that asked which inputs are perturbed would be cached by `jit` and
+reused for another subset.
+
+Each takes the input twice. `x` is read and saved in its own dtype. `wide` is `x` in the
+arithmetic's dtype and only receives the gradient, so that the two rules' shares, which nearly
+cancel, are added before they are rounded to half precision.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbn._compat import make_varying, varying_axes
+from jbn._kernels.activations import Activation
+from jbn._kernels.kernel import Kernel
+from jbn._kernels.layout import Layout
+
+
+def squared(value: Array) -> Array:
+    """`|value|**2`."""
+    if jnp.iscomplexobj(value):
+        return jnp.square(value.real) + jnp.square(value.imag)
+    return jnp.square(value)
+
+
+def _varying_alike(*values: Array | None) -> tuple[Any, ...]:
+    """Under `shard_map`, a rule's gradients must vary over the same axes as its inputs."""
+    axes = frozenset().union(*(varying_axes(v) for v in values if v is not None))
+    return tuple(None if v is None else make_varying(v, axes) for v in values)
+
+
+def deviation_sums(
+    kernel: Kernel, layout: Layout, x: Array, wide: Array, anchor: Array, mask: Array | None
+) -> tuple[Array, Array]:
+    """The sums of `x - anchor` and of its square over the counted values."""
+    rule = _sums_with_rule if kernel.custom_vjp else _sums
+    return rule(
+        kernel, layout, *_varying_alike(x if kernel.custom_vjp else wide, wide, anchor, mask)
+    )
+
+
+def _counted(value: Array, mask: Array | None) -> Array:
+    return value if mask is None else jnp.where(mask, value, 0)
+
+
+def _sums(
+    kernel: Kernel, layout: Layout, x: Array, wide: Array, anchor: Array, mask: Array | None
+) -> tuple[Array, Array]:
+    deviation = _counted(x.astype(wide.dtype) - anchor, mask)
+    return kernel.total(deviation, layout), kernel.total(squared(deviation), layout)
+
+
+def _sums_forward(
+    kernel: Kernel, layout: Layout, x: Array, wide: Array, anchor: Array, mask: Array | None
+) -> tuple[tuple[Array, Array], Any]:
+    return _sums(kernel, layout, x, wide, anchor, mask), (x, anchor, mask)
+
+
+def _sums_backward(kernel: Kernel, _: Layout, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    x, anchor, mask = saved
+    # The fence keeps XLA from storing the forward pass's float32 deviations for reuse here.
+    x, anchor, (d_sum, d_squares) = kernel.fence((x, anchor, cotangents))
+    deviation = _counted(x.astype(anchor.dtype) - anchor, mask)
+    return None, _counted(d_sum + 2 * d_squares * deviation, mask), None, None
+
+
+_sums_with_rule = jax.custom_vjp(_sums, nondiff_argnums=(0, 1))
+_sums_with_rule.defvjp(_sums_forward, _sums_backward)
+
+
+class Affine(NamedTuple):
+    """The static settings of `affine`.
+
+    Attributes:
+        dtype: Of the output.
+        fixed: The statistics are not the batch's, so the input's gradient does not need `x`.
+    """
+
+    kernel: Kernel
+    layout: Layout
+    activation: Activation | None
+    dtype: Any
+    fixed: bool
+
+
+class _Operands(NamedTuple):
+    x: Array
+    anchor: Array
+    gain: Array
+    shift: Array
+    residual: Array | None
+    mask: Array | None
+
+    def readable(self, value: Array) -> Array:
+        """False where `value` is masked and not finite."""
+        return jnp.isfinite(value) | self.mask
+
+    def read(self, value: Array) -> Array:
+        value = value.astype(self.gain.dtype)
+        return value if self.mask is None else jnp.where(self.readable(value), value, 0)
+
+    def unread(self, value: Array, cotangent: Array) -> Array:
+        """The transpose of `read` at `value`."""
+        return cotangent if self.mask is None else jnp.where(self.readable(value), cotangent, 0)
+
+    def deviation(self) -> Array:
+        return self.read(self.x) - self.anchor
+
+    def before_activation(self) -> Array:
+        z = self.deviation() * self.gain + self.shift
+        return z if self.residual is None else z + self.read(self.residual)
+
+
+def affine(
+    settings: Affine,
+    x: Array,
+    wide: Array,
+    anchor: Array,
+    gain: Array,
+    shift: Array,
+    residual: Array | None,
+    mask: Array | None,
+) -> Array:
+    """`activation((x - anchor) * gain + shift + residual)`. The anchor gets no gradient."""
+    # Stacked, the two vectors' gradients cross devices in one collective.
+    x, wide, anchor, pair, residual, mask = _varying_alike(
+        x, wide, anchor, jnp.stack([gain, shift]), residual, mask
+    )
+    operands = _Operands(x, anchor, pair[0], pair[1], residual, mask)
+    if settings.kernel.custom_vjp:
+        return _affine_with_rule(settings, operands, wide)
+    return _affine(settings, operands._replace(x=wide), wide)
+
+
+def _finish(settings: Affine, z: Array) -> Array:
+    return (settings.activation.apply(z) if settings.activation else z).astype(settings.dtype)
+
+
+def _affine(settings: Affine, operands: _Operands, _: Array) -> Array:
+    return _finish(settings, operands.before_activation())
+
+
+def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Array, Any]:
+    z = operands.before_activation()
+    y, gate = _finish(settings, z), None
+    activation = settings.activation
+    # Recomputing the gate is free only where the backward pass reads all of z's inputs anyway.
+    if activation and activation.is_gate and (settings.fixed or operands.residual is not None):
+        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout)
+    return y, (operands, gate)
+
+
+def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands, Array]:
+    kernel, layout, activation = settings.kernel, settings.layout, settings.activation
+
+    def reread() -> tuple[_Operands, Array]:
+        """The operands and dz, sharing no float32 intermediate with an earlier pass."""
+        (operands, gate), dz = saved, dy
+        dz, anchor, gain, shift = kernel.fence((dz, operands.anchor, operands.gain, operands.shift))
+        operands = operands._replace(anchor=anchor, gain=gain, shift=shift)
+        dz = dz.astype(gain.dtype)
+        if gate is not None:
+            return operands, jnp.where(kernel.load_gate(gate, dz.shape), dz, 0)
+        if activation:
+            return operands, activation.chain(activation.slope(operands.before_activation()), dz)
+        return operands, dz
+
+    operands, dz = reread()
+    d_gain = kernel.total(dz * operands.deviation(), layout)
+    d_shift = kernel.total(dz, layout)
+    dx = operands.unread(operands.x, dz * operands.gain)
+    residual = operands.residual
+    d_residual = None if residual is None else operands.unread(residual, dz).astype(residual.dtype)
+    return _Operands(None, None, d_gain, d_shift, d_residual, None), dx
+
+
+_affine_with_rule = jax.custom_vjp(_affine, nondiff_argnums=(0,))
+_affine_with_rule.defvjp(_affine_forward, _affine_backward)

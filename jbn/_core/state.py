@@ -1,0 +1,225 @@
+"""Running statistics: how they start, advance and merge."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jbn._core import checks
+from jbn._core.collectives import Peers, exchange, find_peers
+from jbn._core.moments import Moments, as_summary, checked_moments
+from jbn._core.placement import check_together
+from jbn._core.summary import pool
+
+
+class State(NamedTuple):
+    """Running statistics. The three arrays share one shape and one sharding.
+
+    Attributes:
+        mean: The running mean.
+        var: The running variance.
+        count: The number of updates applied to each channel, as int32.
+    """
+
+    mean: Array
+    var: Array
+    count: Array
+
+
+# The weights of the old value and of the batch's. None: average all batches equally.
+Weights = tuple[Any, Any] | None
+
+
+def init_state(
+    features: int | Sequence[int],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    sharding: jax.sharding.Sharding | jax.sharding.PartitionSpec | Any = None,
+) -> State:
+    """Fresh running statistics: mean 0, variance 1, count 0.
+
+    Args:
+        features: The number of channels, or the sizes of several feature axes.
+        dtype: float32 or wider.
+        sharding: Where to put the three arrays: a sharding, a device, or a `PartitionSpec` on
+            the current mesh.
+
+    Example:
+        >>> import jbn
+        >>> jbn.init_state(2).var
+        Array([1., 1.], dtype=float32)
+    """
+    sizes = [
+        checks.integer(n) for n in (features if isinstance(features, Sequence) else [features])
+    ]
+    shape = tuple(n for n in sizes if n is not None and n >= 0)
+    if len(shape) < len(sizes):
+        raise (TypeError if None in sizes else ValueError)(
+            f"`features` is {checks.describe(features)}: expected the number of channels, "
+            "or a tuple of sizes."
+        )
+    dtype = checks.inexact_dtype(dtype)
+    _require_wide("dtype", dtype, "Use float32, whatever the dtype of the input.")
+    real = jnp.finfo(dtype).dtype
+    state = State(jnp.zeros(shape, dtype), jnp.ones(shape, real), jnp.zeros(shape, jnp.int32))
+    if sharding is None:
+        return state
+    if not isinstance(sharding, jax.sharding.Sharding | jax.sharding.PartitionSpec | jax.Device):
+        raise TypeError(
+            f"`sharding` is {checks.describe(sharding)}: expected a `jax.sharding.Sharding`, "
+            "a `PartitionSpec`, a device or None."
+        )
+    try:
+        return jax.device_put(state, sharding)
+    except ValueError as error:
+        raise ValueError(
+            f"`sharding` is {sharding}, which cannot hold statistics of shape {shape}: "
+            f"pass the sharding of the channels alone. {error}"
+        ) from None
+
+
+def _require_wide(name: str, dtype: Any, fix: str) -> None:
+    if jnp.finfo(dtype).bits < 32:
+        raise TypeError(
+            f"`{name}` is {dtype}, in which a running average stalls: "
+            f"expected float32 or wider. {fix}"
+        )
+
+
+def checked_state(value: Any, *, to_update: bool) -> State:
+    """`value` as arrays of one shape. Statistics that are only read may be of half precision."""
+    if not isinstance(value, State):
+        raise TypeError(
+            f"`state` is {checks.describe(value)}: expected a `jbn.State`. "
+            "Make one with `jbn.init_state(features)` or `jbn.State(mean, var, count)`."
+        )
+    state = State(*(checks.array(f"state.{k}", v) for k, v in value._asdict().items()))
+    if len({leaf.shape for leaf in state}) > 1:
+        raise ValueError(
+            f"`state` has mean, var and count of shapes {state.mean.shape}, {state.var.shape} "
+            f"and {state.count.shape}: expected one shape, as from `jbn.init_state`."
+        )
+    kinds = {"mean": jnp.inexact, "var": jnp.floating, "count": jnp.integer}
+    for name, leaf in state._asdict().items():
+        fix = f"Cast it with `.astype(jnp.{'int32' if name == 'count' else 'float32'})`."
+        if not jnp.issubdtype(leaf.dtype, kinds[name]):
+            raise TypeError(f"`state.{name}` has the wrong kind of dtype, {leaf.dtype}. {fix}")
+        if to_update and name != "count":
+            _require_wide(f"state.{name}", leaf.dtype, fix)
+    return state
+
+
+def checked_weights(momentum: Any) -> Weights:
+    """The weights for a momentum. A static one is subtracted from 1 before it is rounded."""
+    if momentum is None:
+        return None
+    expected = "the weight kept on the old value, from 0 to 1, or None for a plain average"
+    momentum = checks.scalar("momentum", momentum, 0, 1, expected)
+    if isinstance(momentum, jax.Array):
+        momentum = momentum.astype(checks.arithmetic_dtype(momentum))
+    return momentum, 1 - momentum
+
+
+def advance(state: State, batch: Moments, weights: Weights, unbiased: bool) -> State:
+    """One update, for checked arguments."""
+    state, batch, weights = lax.stop_gradient((state, batch, weights))
+    dtype = checks.arithmetic_dtype(*state, *batch)
+    real = jnp.finfo(dtype).dtype
+    n, var = batch.count.astype(real), batch.var.astype(real)
+    if unbiased:
+        var = var * (n / jnp.maximum(n - 1, 1))
+    if weights is None:
+        updates = state.count.astype(real)
+        weights = updates / (updates + 1), 1 / (updates + 1)
+    keep, take = (jnp.asarray(weight).astype(real) for weight in weights)
+
+    def blend(old: Array, new: Array) -> Array:
+        wide = checks.arithmetic_dtype(keep, new)
+        mixed = keep.astype(wide) * old.astype(wide) + take.astype(wide) * new.astype(wide)
+        turns_complex = jnp.iscomplexobj(new) and not jnp.iscomplexobj(old)
+        return mixed.astype(
+            checks.arithmetic_dtype(old, "complex64") if turns_complex else old.dtype
+        )
+
+    mean, var = blend(state.mean, batch.mean.astype(dtype)), blend(state.var, var)
+    # A traced momentum cannot be refused while tracing, so one outside [0, 1] is stopped here.
+    good = (n >= 2) & jnp.isfinite(mean) & jnp.isfinite(var) & (batch.var >= 0)
+    good &= (keep >= 0) & (take >= 0)
+    counts = good & (state.count < jnp.iinfo(state.count.dtype).max)
+    return State(
+        jnp.where(good, mean, state.mean.astype(mean.dtype)),
+        jnp.where(good, var, state.var),
+        state.count + counts.astype(state.count.dtype),
+    )
+
+
+_advance = jax.jit(advance, static_argnums=3)
+
+
+def update_state(
+    state: State, moments: Moments, *, momentum: checks.Scalar | None = 0.99, unbiased: bool = False
+) -> State:
+    """Moves running statistics towards a batch's: `momentum * old + (1 - momentum) * new`.
+
+    A channel with fewer than two values, or whose statistics are not finite, is left as it was.
+
+    Args:
+        state: The running statistics.
+        moments: The batch's, from `moments` or `merge_moments`.
+        momentum: The weight kept on the old value. May be traced. None averages all batches.
+        unbiased: Store the variance divided by `n - 1`, as PyTorch does.
+
+    Example:
+        >>> import jax.numpy as jnp, jbn
+        >>> batch = jbn.moments(jnp.array([[1.0], [2.0], [3.0], [6.0]]))
+        >>> jbn.update_state(jbn.init_state(1), batch, momentum=0.5).mean
+        Array([1.5], dtype=float32)
+    """
+    check_together(state=state, moments=moments)
+    state, moments = checked_state(state, to_update=True), checked_moments("moments", moments)
+    if moments.mean.shape != state.mean.shape:
+        raise ValueError(
+            f"`moments` has shape {moments.mean.shape}: expected that of `state`, "
+            f"{state.mean.shape}. Check the `axis` given to `jbn.moments`."
+        )
+    return _advance(state, moments, checked_weights(momentum), checks.flag("unbiased", unbiased))
+
+
+def sync_state(state: State, *, axis_name: Any = None) -> State:
+    """Merges per-device running statistics into one.
+
+    Each is weighted by its count, and equally where all counts are 0. The variance includes the
+    spread of the means. The largest count is kept.
+
+    Args:
+        state: One device's state, or without `axis_name` all of them stacked on axis 0.
+        axis_name: An axis of `vmap`, `pmap` or `shard_map` to merge over, or a tuple of them.
+
+    Example:
+        >>> import jax.numpy as jnp, jbn
+        >>> both = jbn.State(jnp.array([[0.0], [2.0]]), jnp.ones((2, 1)), jnp.array([[5], [5]]))
+        >>> [leaf.item() for leaf in jbn.sync_state(both)]
+        [1.0, 2.0, 5]
+    """
+    check_together(state=state)
+    state, peers = checked_state(state, to_update=True), find_peers(axis_name)
+    if peers is None and (state.mean.ndim < 2 or state.mean.shape[0] == 0):
+        raise ValueError(
+            f"`state` has shape {state.mean.shape}: expected per-device states stacked on axis 0, "
+            "as (devices, channels). Inside pmap or shard_map, pass `axis_name`."
+        )
+    return _sync(state, peers)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sync(state: State, peers: Peers | None) -> State:
+    state = lax.stop_gradient(state)
+    largest = state.count.max(0) if peers is None else lax.pmax(state.count, peers.names)
+    unused = (largest if peers else largest[None]) == 0
+    parts = as_summary(Moments(state.mean, state.var, jnp.where(unused, 1, state.count)))
+    merged = pool(parts if peers is None else exchange(parts, peers))
+    return State(merged.mean.astype(state.mean.dtype), merged.var.astype(state.var.dtype), largest)

@@ -1,0 +1,66 @@
+"""Statistics of a tensor in the form that keeps their precision, and how to pool them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbn._core.rules import deviation_sums, squared
+from jbn._kernels.anchor import counted
+from jbn._kernels.kernel import Kernel
+from jbn._kernels.layout import Layout
+
+
+class Summary(NamedTuple):
+    """Count, mean and biased variance. With a count of 0, the others are 0.
+
+    The mean is `anchor + offset`. Kept apart, the two resolve it far below the rounding of a large
+    mean. The anchor is a constant to autodiff, and the offset carries the mean's derivative.
+    """
+
+    count: Array
+    anchor: Array
+    offset: Array
+    var: Array
+
+    @property
+    def mean(self) -> Array:
+        """The mean, rounded to one number."""
+        return self.anchor + self.offset
+
+
+def _from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Summary:
+    divisor = jnp.where(count == 0, 1, count)
+    offset = total / divisor.astype(total.dtype)
+    var = squares / divisor - squared(offset)
+    # Rounding can leave a constant channel just below 0. Lift the value and keep the derivative.
+    return Summary(count, anchor, offset, var - lax.stop_gradient(jnp.minimum(var, 0)))
+
+
+def summarize(kernel: Kernel, layout: Layout, x: Array, wide: Array, mask: Array | None) -> Summary:
+    """The statistics of `x` on this device, in the dtype of `wide` (see `rules`)."""
+    anchor = kernel.anchor(lax.stop_gradient(x), mask, layout, wide.dtype)
+    total, squares = deviation_sums(kernel, layout, x, wide, anchor, mask)
+    if mask is None:
+        count = jnp.asarray(layout.count(x.shape), squares.dtype)
+    else:
+        count = counted(mask, x.shape, layout, squares.dtype)
+    return _from_sums(jnp.broadcast_to(count, squares.shape), anchor, total, squares)
+
+
+def _totals(*terms: Array) -> Any:
+    """Sums over axis 0. Stacking makes that one collective when the axis is sharded."""
+    dtype = jnp.result_type(*terms)
+    sums = jnp.stack([term.astype(dtype) for term in terms], axis=1).sum(0)
+    return [s if jnp.iscomplexobj(t) else s.real for s, t in zip(sums, terms, strict=True)]
+
+
+def pool(parts: Summary) -> Summary:
+    """Merges the summaries along axis 0, weighted by count. Empty ones may hold anything."""
+    parts = Summary(*(jnp.where(parts.count == 0, 0, leaf) for leaf in parts))
+    weight = parts.count.astype(parts.anchor.dtype)
+    count, total = _totals(parts.count, weight * parts.mean)
+    anchor = lax.stop_gradient(total / jnp.where(count == 0, 1, count).astype(total.dtype))
+    deviation = jnp.where(parts.count == 0, 0, parts.anchor - anchor[None] + parts.offset)
+    sums = _totals(weight * deviation, parts.count * (parts.var + squared(deviation)))
+    return _from_sums(count, anchor, *sums)

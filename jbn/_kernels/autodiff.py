@@ -1,0 +1,6 @@
+"""The textbook two-pass form, differentiated by JAX. It serves forward mode and complex input."""
+
+from jbn._kernels import portable
+from jbn._kernels.anchor import full_mean
+
+KERNEL = portable.KERNEL._replace(anchor=full_mean, custom_vjp=False)

@@ -1,0 +1,30 @@
+"""What an implementation has to provide."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jbn._kernels.layout import Layout, Shape
+
+
+class Kernel(NamedTuple):
+    """The steps of batch norm whose best form depends on the hardware.
+
+    Attributes:
+        anchor: `(x, mask, layout, dtype)`. A value near each channel's mean. Deviations are summed
+            about it, so that a large mean cannot cancel the variance.
+        total: `(term, layout)`. Sums over the reduced axes and keeps them with size 1.
+        fence: `(tree)`. The identity, which may stop the compiler from fusing across it.
+        save_gate: `(y, gate, layout)`. Returns `y` and what the backward pass keeps of `gate`,
+            the boolean tensor of where the activation lets a gradient through.
+        load_gate: `(saved, shape)`. Undoes `save_gate`.
+        custom_vjp: Whether the gradient rules of `jbn._core.rules` are used.
+    """
+
+    anchor: Callable[[Array, Array | None, Layout, Any], Array]
+    total: Callable[[Array, Layout], Array]
+    fence: Callable[[Any], Any]
+    save_gate: Callable[[Array, Array, Layout], tuple[Array, Any]]
+    load_gate: Callable[[Any, Shape], Array]
+    custom_vjp: bool = True

@@ -1,0 +1,74 @@
+"""Which axes of a tensor are reduced, and where it may be reshaped without communication."""
+
+import math
+from typing import Any, NamedTuple
+
+from jax import Array
+
+Shape = tuple[Any, ...]  # sizes are ints, or symbolic under jax.export
+
+# A run at least this long is left inside its example, where no batch sharding can split it.
+_LONG_RUN = 96
+
+
+class Layout(NamedTuple):
+    """The static facts about a tensor that a pass over it needs.
+
+    Attributes:
+        axes: The axes that statistics are taken over, in rising order.
+        shards: For each axis, a multiple of the number of pieces that devices hold it in.
+        guessed: No mesh was visible, so `shards` comes from the number of devices alone.
+    """
+
+    axes: tuple[int, ...]
+    shards: tuple[int, ...]
+    guessed: bool = False
+
+    def vector_shape(self, shape: Shape) -> Shape:
+        """The shape of one statistic, ready to broadcast against the tensor."""
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+
+    def count(self, shape: Shape) -> Any:
+        """The number of values behind each statistic."""
+        return math.prod(shape[axis] for axis in self.axes)
+
+
+class Run(NamedTuple):
+    """Reduced axes `start:stop`, whose every `length` consecutive rows lie on one device."""
+
+    start: int
+    stop: int
+    length: int
+
+    def cut(self, x: Array, rows: int) -> Array:
+        """Replaces the run's axes by two: blocks, and `rows` rows in each."""
+        blocks = math.prod(x.shape[self.start : self.stop]) // rows
+        return x.reshape(*x.shape[: self.start], blocks, rows, *x.shape[self.stop :])
+
+    @property
+    def row_axis(self) -> int:
+        """Where `cut` puts the rows."""
+        return self.start + 1
+
+    def reduced_axes(self, layout: Layout) -> tuple[int, ...]:
+        """Where `cut` puts all the reduced axes."""
+        before = [axis for axis in layout.axes if axis < self.start]
+        after = [axis - self.stop + self.start + 2 for axis in layout.axes if axis >= self.stop]
+        return (*before, self.start, self.row_axis, *after)
+
+
+def longest_run(shape: Shape, layout: Layout) -> Run | None:
+    """The most rows that can be merged into one axis and cut anywhere, if more than one."""
+    best = None
+    for last in reversed(layout.axes):
+        start, length = last + 1, 1
+        while start - 1 in layout.axes and isinstance(shape[start - 1], int):
+            if start == 1 and length >= _LONG_RUN:
+                break
+            start -= 1
+            length *= shape[start] // layout.shards[start]
+            if layout.shards[start] > 1:
+                break
+        if length > (best.length if best else 1):
+            best = Run(start, last + 1, length)
+    return best

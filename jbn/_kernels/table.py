@@ -1,0 +1,79 @@
+"""The implementations by name, and the choice between them."""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbn._kernels import autodiff, gpu, portable
+from jbn._kernels.kernel import Kernel
+from jbn._kernels.layout import Layout, Shape
+
+IMPLEMENTATIONS: Mapping[str, Kernel] = MappingProxyType(
+    {"gpu": gpu.KERNEL, "portable": portable.KERNEL, "autodiff": autodiff.KERNEL}
+)
+_GPU_PLATFORMS = ("cuda", "rocm")
+
+
+def name_for(platform: str) -> str:
+    """The implementation that `implementation=None` becomes on a platform."""
+    return "gpu" if platform in ("gpu", *_GPU_PLATFORMS) else "portable"
+
+
+def _by_platform(step: Callable[..., Any], *operands: Any) -> Any:
+    """Runs `step(kernel, *operands)` with the kernel of the platform being compiled for."""
+    on_gpu = dict.fromkeys(_GPU_PLATFORMS, functools.partial(step, gpu.KERNEL))
+    return lax.platform_dependent(
+        *operands, default=functools.partial(step, portable.KERNEL), **on_gpu
+    )
+
+
+def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
+    return _by_platform(lambda kernel, x, mask: kernel.anchor(x, mask, layout, dtype), x, mask)
+
+
+def _total(term: Array, layout: Layout) -> Array:
+    return _by_platform(lambda kernel, term: kernel.total(term, layout), term)
+
+
+def _fence(tree: Any) -> Any:
+    return _by_platform(lambda kernel, tree: kernel.fence(tree), tree)
+
+
+def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Any]:
+    # Branches must agree in shape, so both forms are saved. The unread one is dead code.
+    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout)
+    y = _by_platform(lambda kernel, *ys: ys[kernel is gpu.KERNEL], y, fenced)
+    return y, (gate, bits)
+
+
+def _load_gate(saved: Any, shape: Shape) -> Array:
+    return _by_platform(
+        lambda kernel, *forms: kernel.load_gate(forms[kernel is gpu.KERNEL], shape), *saved
+    )
+
+
+# Choosing step by step keeps the branches inside the gradient rules, so each rule is traced once.
+_AUTOMATIC = Kernel(_anchor, _total, _fence, _save_gate, _load_gate)
+
+
+def select(name: str | None, dtype: Any) -> Kernel:
+    """The kernel for `implementation=name` and arithmetic in `dtype`."""
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    if name is None:
+        return autodiff.KERNEL if is_complex else _AUTOMATIC
+    if not isinstance(name, str) or name not in IMPLEMENTATIONS:
+        choices = ", ".join(map(repr, IMPLEMENTATIONS))
+        raise ValueError(
+            f"`implementation` is {name!r}: expected one of {choices}, or None to pick by platform."
+        )
+    if is_complex and IMPLEMENTATIONS[name].custom_vjp:
+        raise ValueError(
+            f"`implementation` is {name!r}, whose gradient rules are for real numbers, but the "
+            "input is complex: pass `implementation='autodiff'` or None."
+        )
+    return IMPLEMENTATIONS[name]
