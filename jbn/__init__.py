@@ -8,6 +8,10 @@ from jbn._core.fold import fold
 from jbn._core.moments import Moments, merge_moments, moments
 from jbn._core.placement import PlacementError, assert_placement
 from jbn._core.state import State, init_state, sync_state, update_state
+from jbn._weights.export import to_torch
+from jbn._weights.peers import norm_settings
+from jbn._weights.report import TransferError, TransferReport
+from jbn._weights.transfer import transfer
 
 if _typing.TYPE_CHECKING:
     from jbn import linen as linen
@@ -21,13 +25,18 @@ __all__ = [
     "Moments",
     "PlacementError",
     "State",
+    "TransferError",
+    "TransferReport",
     "assert_placement",
     "batch_norm",
     "fold",
     "init_state",
     "merge_moments",
     "moments",
+    "norm_settings",
     "sync_state",
+    "to_torch",
+    "transfer",
     "update_state",
 ]
 

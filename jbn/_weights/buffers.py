@@ -1,0 +1,61 @@
+"""Putting values where a target's leaves are, in memory that nothing else shares."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbn._weights import tensors
+
+
+def cast(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """Copies `values`. On a CPU, JAX may adopt the memory it is given, so a view will not do."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array(values, dtype=dtype, order="C")
+
+
+def overflowed(values: np.ndarray, result: np.ndarray) -> bool:
+    """Whether `cast` met a value outside the range of the new dtype."""
+    if np.can_cast(values.dtype, result.dtype):
+        return False
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return not np.array_equal(values, result)
+    return bool((np.isfinite(values) & ~np.isfinite(result)).any())
+
+
+def place(values: np.ndarray, like: Any) -> Any:
+    """Hands `values` over to the devices of `like`, committed only if `like` is."""
+    if isinstance(like, np.ndarray | np.generic):
+        return values
+    sharding = like.sharding
+    if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(
+        sharding.mesh, jax.sharding.AbstractMesh
+    ):
+        sharding = sharding.spec if any(sharding.spec) else None  # Of the mesh that is set.
+    if isinstance(like, jax.Array) and not like.committed and len(like.devices()) == 1:
+        with jax.default_device(*like.devices()):
+            array = jax.device_put(values)
+    elif isinstance(sharding, jax.sharding.Sharding) and len(sharding.device_set) > 1:
+        # A copy for each device: replicas would otherwise share one buffer on a CPU.
+        array = jax.make_array_from_callback(values.shape, sharding, lambda i: values[i].copy())
+    else:
+        array = jax.device_put(values, sharding)
+    # Waiting keeps one tensor in flight, not the whole model.
+    return array.block_until_ready()
+
+
+def keep(leaf: Any) -> Any:
+    """Copies a leaf that gets no new values, so that donating either model spares the other."""
+    if isinstance(leaf, jax.Array):
+        return jnp.copy(leaf)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def initial(leaf: jax.ShapeDtypeStruct, seed: int) -> Any:
+    """Values for an abstract RNG key or counter, which no checkpoint has to supply."""
+    if tensors.is_numeric(leaf.dtype):
+        return place(np.zeros(leaf.shape, leaf.dtype), leaf)
+    kinds = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), leaf)
+    return jax.random.split(jax.random.key(seed, impl=kinds[0]), leaf.shape)

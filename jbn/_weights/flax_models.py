@@ -1,0 +1,202 @@
+"""NNX models and linen variables as flat lists of leaves, and back."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jbn._weights import paths, tensors
+from jbn._weights.tensors import COLLECTIONS, Key, Kind, LayerInfo, Weights
+from jbn._weights.trees import key_names
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(["Linear", "LinearGeneral", "Dense", "DenseGeneral"], "linear"),
+    **dict.fromkeys(["LayerNorm", "GroupNorm", "RMSNorm", "InstanceNorm"], "other_norm"),
+    "Conv": "conv",
+    "ConvTranspose": "conv_transpose",
+    "Embed": "embed",
+    "BatchNorm": "batch_norm",
+}
+_RNG_COLLECTIONS = ("RngKey", "RngCount", "RngState")
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One path to a leaf of a model. Tied weights have several."""
+
+    index: int  # In `FlaxModel.leaves`.
+    path: str  # As `where` and the report see it.
+    key: Key  # As a Flax checkpoint spells it.
+    short_key: Key  # As PyTorch does: without the `layers` of `nnx.Sequential`.
+    layer: LayerInfo
+
+
+@dataclasses.dataclass(frozen=True)
+class FlaxModel:
+    """A model taken apart. RNG state is among the leaves, and has no slot."""
+
+    leaves: list[Any]
+    slots: list[Slot]
+    rebuild: Callable[[list[Any]], Any]
+
+    def weights(self) -> Weights:
+        """The model as the source of a transfer."""
+        return Weights(
+            {
+                slot.key: dataclasses.replace(
+                    tensors.from_array(self.leaves[slot.index], slot.key),
+                    layer=slot.layer,
+                    identity=slot.index,
+                )
+                for slot in self.slots
+            }
+        )
+
+
+def is_nnx(value: object) -> bool:
+    """Whether `value` is an NNX model."""
+    return tensors.is_instance(value, "flax.nnx", "Module")
+
+
+def take_apart(model: Any, argument: str, layers: Mapping[str, Any] | None = None) -> FlaxModel:
+    """Flattens an NNX model or linen variables. `argument` names it in errors."""
+    if is_nnx(model):
+        if layers is not None:
+            raise ValueError("`layers` is for linen variables. An NNX model knows its own layers.")
+        flat = _from_nnx(model)
+    elif isinstance(model, Mapping):
+        flat = _from_variables(model, {} if layers is None else layers)
+    else:
+        hint = ""
+        if tensors.is_instance(model, "flax.linen", "Module"):
+            hint = " A linen module holds no weights: pass the result of its `init`."
+        elif hasattr(model, "params"):
+            hint = " For a train state, pass {'params': ..., 'batch_stats': ...}."
+        raise TypeError(
+            f"`{argument}` must be an NNX model or linen variables; "
+            f"got {type(model).__name__}.{hint}"
+        )
+    if not flat.slots:
+        raise ValueError(f"`{argument}` holds no JAX or NumPy arrays.")
+    return flat
+
+
+def _from_nnx(model: Any) -> FlaxModel:
+    from flax import nnx
+
+    graph, state = nnx.split(model)
+    keyed, structure = jax.tree_util.tree_flatten_with_path(state)
+    leaves = [leaf for _, leaf in keyed]
+    rng_state = {tuple(map(str, p)) for p, _ in nnx.to_flat_state(nnx.state(model, nnx.RngState))}
+
+    # The state has one path to a shared variable, and does not say what kind of layer owns it.
+    holders: dict[Key, int] = {}
+    routes: dict[int, list[tuple[Key, Key, LayerInfo]]] = {}
+    for path, short, layer, holder in _routes(model, (), (), LayerInfo(), ()):
+        holders[path] = id(holder)
+        routes.setdefault(id(holder), []).append((path, short, layer))
+
+    slots = []
+    for index, (keys, leaf) in enumerate(keyed):
+        first = tuple(key_names(keys))
+        if first in rng_state or not _is_weight(leaf):
+            continue
+        found = routes[holders[first]] if first in holders else [(first, first, LayerInfo())]
+        for path, short, layer in found:
+            key, short_key = tensors.split(path), tensors.split(short)
+            slots.append(Slot(index, paths.join(path), key, short_key, layer))
+    return FlaxModel(leaves, slots, lambda new: nnx.merge(graph, structure.unflatten(new)))
+
+
+def _routes(
+    node: Any, path: Key, short: Key, layer: LayerInfo, above: tuple[int, ...]
+) -> Iterator[tuple[Key, Key, LayerInfo, Any]]:
+    """Every way from `node` to a variable, with the layer that owns it."""
+    from flax import nnx
+
+    if isinstance(node, nnx.Variable):
+        yield path, short, layer, node
+        return
+    if isinstance(node, Mapping):
+        children, layer = node.items(), LayerInfo()
+    elif isinstance(node, list | tuple | getattr(nnx, "List", list)):
+        children, layer = enumerate(node), LayerInfo()
+    elif isinstance(node, nnx.Module):
+        children, layer = vars(node).items(), _describe(node, nnx)
+    else:
+        return
+    if id(node) in above:
+        return
+    for name, child in children:
+        skip = name == "layers" and isinstance(node, nnx.Sequential)
+        child_short = short if skip else (*short, str(name))
+        yield from _routes(child, (*path, str(name)), child_short, layer, (*above, id(node)))
+
+
+def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> FlaxModel:
+    keyed, structure = jax.tree_util.tree_flatten_with_path(variables)
+    has_collections = any(name in variables for name in COLLECTIONS)
+    found = []
+    for index, (keys, leaf) in enumerate(keyed):
+        names = key_names(keys)
+        if not _is_weight(leaf) or names[0] in _RNG_COLLECTIONS or "rngs" in names:
+            continue
+        inner = names[1:] if has_collections and len(names) > 1 else names
+        # Other collections keep their name in the key, as they do when they are the source.
+        key = tensors.split(inner if names[0] in COLLECTIONS else names)
+        found.append((index, paths.join(inner), key))
+    described = _check_layers(layers, [path for _, path, _ in found])
+    slots = [Slot(i, path, key, key, _linen_layer(path, described)) for i, path, key in found]
+    return FlaxModel([leaf for _, leaf in keyed], slots, structure.unflatten)
+
+
+def _check_layers(layers: Mapping[str, Any], known: list[str]) -> dict[str, LayerInfo]:
+    if not isinstance(layers, Mapping) or not all(
+        isinstance(glob, str) and tensors.is_instance(layer, "flax.linen", "Module")
+        for glob, layer in layers.items()
+    ):
+        raise TypeError(
+            "`layers` must map globs to linen layers, as in "
+            f"{{'up': nn.ConvTranspose(8, (3, 3))}}; got {layers!r}."
+        )
+    if not layers:
+        return {}
+    from flax import linen
+
+    paths.check_globs(known, list(layers), "layers")
+    return {glob: _describe(layer, linen) for glob, layer in layers.items()}
+
+
+def _linen_layer(path: str, described: dict[str, LayerInfo]) -> LayerInfo:
+    parent, _, name = path.rpartition("/")
+    for glob, layer in described.items():
+        # A glob such as '*' for the norms must not describe the convolutions as well.
+        of_norm = layer.kind in ("batch_norm", "other_norm")
+        if paths.covers(glob, path) and not (of_norm and name in ("kernel", "embedding")):
+            return layer
+    # Linen names a layer after its class unless the model says otherwise.
+    automatic = re.fullmatch(r"(\w+)_\d+", parent.rpartition("/")[2])
+    if automatic and automatic[1] in _KINDS:
+        return LayerInfo(_KINDS[automatic[1]])
+    return LayerInfo(by_rank=True)
+
+
+def _describe(layer: Any, api: Any) -> LayerInfo:
+    """Reads a layer of `api`, which is `flax.nnx` or `flax.linen`."""
+    kind = next(
+        (k for name, k in _KINDS.items() if isinstance(layer, getattr(api, name, ()))), None
+    )
+    if kind == "batch_norm":
+        return LayerInfo(kind, epsilon=float(layer.epsilon))
+    if kind == "conv_transpose":
+        return LayerInfo(kind, transpose_kernel=bool(layer.transpose_kernel))
+    if kind == "linear" and hasattr(layer, "axis"):
+        axes = layer.axis
+        return LayerInfo(kind, in_rank=1 if isinstance(axes, int) else len(axes))
+    return LayerInfo(kind)
+
+
+def _is_weight(leaf: Any) -> bool:
+    return tensors.is_array(leaf) and tensors.is_numeric(leaf.dtype)

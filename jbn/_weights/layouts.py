@@ -1,0 +1,132 @@
+"""The order of a kernel's axes in each framework.
+
+| Layer | PyTorch | Keras | Flax |
+|---|---|---|---|
+| linear | out, in | in, out | in, out |
+| conv | out, in, *window | *window, in, out | *window, in, out |
+| depthwise | in * n, 1, *window | *window, in, n | *window, 1, in * n |
+| conv_transpose | in, out, *window | *window, out, in | flipped *window, in, out |
+
+With `transpose_kernel=True`, Flax's transposed convolution has the layout of Keras's.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbn._weights.tensors import LayerInfo, Tensor
+
+Layout: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+_DESCRIBE = "describe it with `layers={{{path!r}: nn.ConvTranspose(...)}}`"
+
+
+class MismatchError(ValueError):
+    """A tensor does not fit a leaf. The message says why."""
+
+
+def to_flax(source: Tensor, is_torch: bool, path: str, layer: LayerInfo, leaf: Any) -> Layout:
+    """Returns the function that lays `source` out as the leaf at `path` of `layer`.
+
+    Raises:
+        MismatchError: The layer types, dtypes or shapes disagree, or the layout is unknown.
+    """
+    _check_dtype(source.dtype, leaf.dtype)
+    parent, _, name = path.rpartition("/")
+    kinds = {"conv" if k == "depthwise" else k for k in (source.layer.kind, layer.kind) if k}
+    if len(kinds) > 1:
+        raise MismatchError(f"the source's layer is {source.layer.kind}, the target's {layer.kind}")
+    shape = tuple(leaf.shape)
+    steps: list[Layout] = []
+    if name == "kernel" and len(source.shape) >= 2:
+        if layer.by_rank and kinds == {"conv_transpose"}:
+            layer = LayerInfo("conv_transpose")
+        steps = _kernel_steps(source, is_torch, _with_kind(layer, len(shape)), shape, parent)
+    elif name == "bias" and layer.in_rank and source.shape == (math.prod(shape),):
+        steps = [lambda x: x.reshape(shape)]
+
+    def layout(array: np.ndarray) -> np.ndarray:
+        for step in steps:
+            array = step(array)
+        return array
+
+    result = layout(np.broadcast_to(np.False_, source.shape)).shape
+    if result != shape:
+        moved = f", or {result} in Flax's layout," if result != source.shape else ""
+        raise MismatchError(f"the source has shape {source.shape}{moved} and the target {shape}")
+    return layout
+
+
+def kernel_to_torch(kernel: np.ndarray, path: str, layer: LayerInfo) -> np.ndarray | None:
+    """Lays a kernel out as PyTorch's `weight`. Returns `None` for an unknown type of layer."""
+    layer = _with_kind(layer, kernel.ndim)
+    if layer.kind == "linear":
+        if layer.in_rank is None and kernel.ndim != 2:
+            raise ValueError(
+                f"{path} has shape {kernel.shape}, and a linear layer of PyTorch has two axes. "
+                "Unstack a scanned layer first; describe a DenseGeneral with `layers`."
+            )
+        return kernel.reshape(math.prod(kernel.shape[: layer.in_rank or 1]), -1).T
+    if layer.kind == "conv_transpose":
+        if layer.transpose_kernel is None:
+            describe = _DESCRIBE.format(path=path.rpartition("/")[0] or "*")
+            raise ValueError(f"The layout of {path} depends on `transpose_kernel`: {describe}.")
+        kernel = kernel if layer.transpose_kernel else _transposed(kernel)
+    elif layer.kind != "conv":
+        return None
+    return np.moveaxis(kernel, (-1, -2), (0, 1))
+
+
+def _with_kind(layer: LayerInfo, rank: int) -> LayerInfo:
+    if layer.by_rank and rank >= 2:
+        return dataclasses.replace(layer, kind="linear" if rank == 2 else "conv")
+    return layer
+
+
+def _kernel_steps(
+    source: Tensor, is_torch: bool, layer: LayerInfo, shape: tuple[int, ...], parent: str
+) -> list[Layout]:
+    steps: list[Layout] = []
+    if source.layer.kind == "depthwise":
+        return [lambda x: x.reshape(*x.shape[:-2], 1, -1)]
+    if is_torch:
+        if layer.kind not in ("linear", "conv", "conv_transpose"):
+            raise MismatchError(
+                "its layer is not a Linear, Conv or ConvTranspose of Flax, so the order of its "
+                "axes is unknown. Lay it out yourself, and pass it under the name `kernel`"
+            )
+        steps.append(lambda x: np.moveaxis(x, (0, 1), (-1, -2)))
+        if layer.in_rank:
+            flat = math.prod(shape[: layer.in_rank]), math.prod(shape[layer.in_rank :])
+            steps.append(lambda x: x.reshape(shape) if x.shape == flat else x)
+    has = True if is_torch else source.layer.transpose_kernel
+    if layer.kind == "conv_transpose" and has is not None:
+        wants = layer.transpose_kernel
+        if wants is None:
+            # Of the two layouts only one can fit, unless inputs and outputs are equally many.
+            channels = source.shape[1::-1] if is_torch else source.shape[-2:]
+            if channels[0] == channels[1]:
+                describe = _DESCRIBE.format(path=parent or "*")
+                raise MismatchError(f"its layout depends on `transpose_kernel`: {describe}")
+            wants = has == (shape[-2:] == channels)
+        if wants != has:
+            steps.append(_transposed)
+    return steps
+
+
+def _transposed(kernel: np.ndarray) -> np.ndarray:
+    return np.flip(kernel, tuple(range(kernel.ndim - 2))).swapaxes(-1, -2)
+
+
+def _check_dtype(source: Any, target: Any) -> None:
+    if isinstance(source, str) or (source.kind == "V" and not jnp.issubdtype(source, jnp.number)):
+        raise MismatchError(f"the source has the dtype {source}, which jbn cannot read")
+    for kind in (jnp.complexfloating, jnp.inexact):
+        if jnp.issubdtype(source, kind) and not jnp.issubdtype(target, kind):
+            raise MismatchError(f"the source is {source}, which the target's {target} cannot hold")
+    if source in (np.int8, np.uint8) and jnp.issubdtype(target, jnp.inexact):
+        raise MismatchError(f"the source is {source} and the target {target}: dequantize it first")

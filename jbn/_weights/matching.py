@@ -1,0 +1,224 @@
+"""Pairing a source's tensors with a target's leaves, through wrappers and `rename`."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Mapping
+
+from jbn._weights.flax_models import Slot
+from jbn._weights.renaming import Rename, renamer
+from jbn._weights.report import TransferError, listing
+from jbn._weights.tensors import FLAX_NAMES, WEIGHT_NAMES, Key, Weights
+from jbn._weights.trees import WRAPPER
+
+# PyTorch's wrappers, which may sit around any submodule.
+_INNER_WRAPPERS = frozenset(
+    "module _orig_mod _forward_module _fsdp_wrapped_module _checkpoint_wrapped_module".split()  # noqa: SIM905
+)
+_TRAINING_STATE = re.compile(
+    r"opt(im(izer)?)?s?(_state)?s?(_dict)?|(lr_)?schedulers?(_state)?(_dict)?|callbacks|loops"
+    r"|(\w+_)?rngs?(_states?)?",
+    re.IGNORECASE,
+)
+_COUNTERS = {"num_batches_tracked", "n_averaged", "step", "global_step", "epoch", "iteration"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A tensor of the source on its way to the target."""
+
+    key: Key  # In the source.
+    bare: Key  # Without wrappers.
+    renamed: Key
+    slot: Slot | None
+
+    @property
+    def path(self) -> str:
+        """The name under which it is reported."""
+        return "/".join(self.bare)
+
+    @property
+    def is_torch_weight(self) -> bool:
+        """Whether it has PyTorch's layout."""
+        return "weight" in (self.key[-1], self.renamed[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """The source's weights, sorted by whether the target has a place for them."""
+
+    paired: list[Entry]
+    unpaired: list[Entry]
+    displaced: list[Entry]  # Their place went to a tensor that `rename` sent there.
+
+
+class _Matcher:
+    def __init__(self, slots: list[Slot], rename: Rename | None) -> None:
+        self.rename = renamer(rename)
+        self.slots = {slot.short_key: slot for slot in slots} | {slot.key: slot for slot in slots}
+        self.wrappers = _INNER_WRAPPERS - {segment for slot in slots for segment in slot.key}
+        if isinstance(rename, Mapping):
+            self.wrappers -= {s for old in rename for s in re.split(r"[./]", old)}
+
+    def entries(self, keys: list[Key], prefix: Key, unwrap: bool = True) -> list[Entry]:
+        found = []
+        for key in keys:
+            bare = key[len(prefix) :] if _is_under(key, prefix) else key
+            if unwrap:
+                bare = (*(s for s in bare[:-1] if s not in self.wrappers), bare[-1])
+            if renamed := self.rename(bare):
+                found.append(Entry(key, bare, renamed, self._slot(renamed)))
+        return found
+
+    def _slot(self, key: Key) -> Slot | None:
+        name = key[-1]
+        names = (name, *WEIGHT_NAMES) if name == "weight" else (name, FLAX_NAMES.get(name, name))
+        parents = key[:-1], tuple(s for s in key[:-1] if s not in _INNER_WRAPPERS)
+        options = (self.slots.get((*parent, name)) for parent in parents for name in names)
+        return next(filter(None, options), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """One guess at the prefix under which the source keeps the model."""
+
+    prefix: Key
+    unwrap: bool
+    fits: list[Entry]
+    dropped: set[Key]
+    chosen: bool  # `rename` itself removed a prefix, and so picked a set of weights.
+
+    @property
+    def places(self) -> set[str]:
+        return {entry.slot.path for entry in self.fits if entry.slot}
+
+
+def match(source: Weights, slots: list[Slot], rename: Rename | None) -> Matching:
+    """Finds the model in `source`, and each tensor's place among `slots`.
+
+    Raises:
+        TransferError: Several sets of weights fit, or several tensors claim one leaf.
+    """
+    matcher = _Matcher(slots, rename)
+    groups = _by_prefix(source)
+    best, rivals = _choose(source, groups, matcher, isinstance(rename, Mapping))
+
+    keys = [key for key in source.tensors if key not in best.dropped]
+    if best.prefix or rename is not None:
+        # Other state dicts in the checkpoint, such as a discriminator's, are not this model's.
+        used = {source.tensors[entry.key].container for entry in best.fits}
+        keys = [key for key in keys if not used or source.tensors[key].container in used]
+    fitting = {entry.key for entry in best.fits}
+    spare = {entry.key for rival in rivals for entry in rival.fits} - fitting
+    entries = matcher.entries([key for key in keys if key not in spare], best.prefix, best.unwrap)
+
+    claims = collections.defaultdict(list)
+    for entry in entries:
+        if entry.slot:
+            claims[entry.slot.path].append(entry)
+    paired, displaced, clashes = [], [], []
+    for path, claimants in claims.items():
+        winners = [entry for entry in claimants if entry.renamed != entry.bare] or claimants
+        paired.append(winners[0])
+        displaced += [entry for entry in claimants if entry not in winners]
+        if len(winners) > 1:
+            clashes.append(f"{path}: {' and '.join('/'.join(entry.key) for entry in winners)}")
+    if clashes:
+        title = "Several tensors go to one leaf. Drop all but one with rename={name: None}"
+        raise TransferError(listing(title, clashes))
+    unpaired = [
+        entry
+        for entry in entries
+        if not entry.slot and not _is_bookkeeping(entry, source, best.prefix)
+    ]
+    return Matching(paired, unpaired, displaced)
+
+
+def _by_prefix(source: Weights) -> dict[Key, list[Key]]:
+    """The tensors under each prefix that may be a wrapper's."""
+    groups: dict[Key, list[Key]] = {(): list(source.tensors)}
+    for key, tensor in source.tensors.items():
+        depth = len(tensor.container)
+        for end in range(1, len(key)):
+            known = WRAPPER.fullmatch(key[end - 1]) or key[end - 1] in _INNER_WRAPPERS
+            if not (known or end <= depth + source.lightning):
+                break
+            groups.setdefault(key[:end], []).append(key)
+    return groups
+
+
+def _choose(
+    source: Weights, groups: dict[Key, list[Key]], matcher: _Matcher, by_mapping: bool
+) -> tuple[_Reading, list[_Reading]]:
+    """Returns the reading that fits best, and those of the other sets of weights that fit."""
+    readings, errors = [], []
+    dropped: set[Key] = set()
+    wrapped = any(not matcher.wrappers.isdisjoint(key) for key in source.tensors)
+    attempts = [(prefix, True) for prefix in groups] + [((), False)] * wrapped
+    for prefix, unwrap in attempts:
+        keys = [key for key in groups[prefix] if key not in dropped]
+        try:
+            entries = matcher.entries(keys, prefix, unwrap)
+        except Exception as error:  # A function may know only the paths with or without a prefix.
+            errors.append(error)
+            continue
+        fits = [entry for entry in entries if entry.slot]
+        if not prefix and unwrap and (fits or by_mapping):
+            dropped = set(keys) - {entry.key for entry in entries}
+        chosen = any(
+            entry.renamed[0] != entry.bare[0] and (*prefix, entry.bare[0]) in groups
+            for entry in fits
+        )
+        readings.append(_Reading(prefix, unwrap, fits, dropped, chosen))
+    fitting = [reading for reading in readings if reading.fits]
+    if not fitting and errors:
+        raise errors[0]
+    if not fitting:
+        # The deepest prefix that holds most tensors gives the shortest paths in the message.
+        most = [r for r in readings if 2 * len(groups[r.prefix]) > len(source.tensors)]
+        boxed = [r for r in most if source.tensors[groups[r.prefix][0]].container == r.prefix]
+        return (boxed or readings)[-1 if boxed else 0], []
+
+    best = max(fitting, key=lambda r: (r.chosen, len(r.places), r.unwrap, -len(r.prefix)))
+    sets, taken = [best], {entry.key for entry in best.fits}
+    places = best.places
+    for reading in sorted(fitting, key=lambda r: (-len(r.places), len(r.prefix))):
+        keys = {entry.key for entry in reading.fits}
+        if keys.isdisjoint(taken) and (best.chosen or not places.isdisjoint(reading.places)):
+            sets.append(reading)
+            taken |= keys
+    if best.chosen:
+        return best, [r for r in sets[1:] if not places.isdisjoint(r.places)]
+    # A part of one model, such as its `net/conv` beside its `conv`, is no second set.
+    sets = [r for r in sets if 2 * len(r.places) >= len(places)]
+    if len(sets) > 1:
+        raise TransferError(_choices([reading.prefix for reading in sets]))
+    return best, []
+
+
+def _choices(prefixes: list[Key]) -> str:
+    names = sorted("/".join(prefix) for prefix in prefixes)
+    lines = [
+        f"{name}: rename={ {name: ''}!r}"
+        if name
+        else f"the top level: rename={dict.fromkeys(filter(None, names))!r}"
+        for name in names
+    ]
+    return listing(f"The source has {len(names)} sets of weights that fit. Choose one", lines)
+
+
+def _is_bookkeeping(entry: Entry, source: Weights, prefix: Key) -> bool:
+    """Whether a tensor without a place is optimizer state, RNG state or a counter."""
+    *parents, name = entry.key
+    if name in _COUNTERS or "rngs" in parents:
+        return True
+    if name == "count" and (*parents, "mean") in source.tensors:
+        return True
+    if not source.tensors[entry.key].shape and not _is_under(entry.key, prefix):
+        return True
+    first = next((segment for segment in entry.key if not WRAPPER.fullmatch(segment)), "")
+    return bool(_TRAINING_STATE.fullmatch(first))
+
+
+def _is_under(key: Key, prefix: Key) -> bool:
+    return len(key) > len(prefix) and key[: len(prefix)] == prefix

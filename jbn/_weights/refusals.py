@@ -1,0 +1,115 @@
+"""The faults that stop a transfer whatever `strict` says."""
+
+import collections
+import math
+import warnings
+
+import numpy as np
+
+from jbn._weights import buffers
+from jbn._weights.flax_models import FlaxModel, Slot
+from jbn._weights.matching import Entry
+from jbn._weights.report import listing
+from jbn._weights.tensors import FLAX_NAMES, Weights
+
+_FLAX_EPSILON = 1e-5
+_STATISTICS = ("mean", "var")
+
+
+def norms(slots: list[Slot]) -> dict[str, dict[str, Slot]]:
+    """The leaves of each layer that has running statistics."""
+    layers = collections.defaultdict(dict)
+    for slot in slots:
+        parent, _, name = slot.path.rpartition("/")
+        layers[parent][FLAX_NAMES.get(name, name)] = slot
+    return {path: leaves for path, leaves in layers.items() if leaves.keys() >= {*_STATISTICS}}
+
+
+def statistics_left_behind(target: FlaxModel, copies: list[Entry], unpaired: list[Entry]) -> str:
+    """Names the norms that would get some of their values without both statistics."""
+    copied = {entry.slot.index for entry in copies if entry.slot}
+    lines = []
+    for path, leaves in norms(target.slots).items():
+        arriving = {name for name, slot in leaves.items() if slot.index in copied} - {"count"}
+        if arriving and (absent := [name for name in _STATISTICS if name not in arriving]):
+            lines.append(
+                f"{path or 'the layer'}: {', '.join(sorted(arriving))} "
+                f"without {' and '.join(absent)}"
+            )
+    homeless = {e.renamed[:-1] for e in unpaired if FLAX_NAMES.get(e.key[-1], e.key[-1]) == "var"}
+    # A layer whose epsilon is known is live, and has no statistics on purpose.
+    lines += dict.fromkeys(
+        f"{entry.slot.path.rpartition('/')[0] or 'the layer'}: the target has no mean and var"
+        for entry in copies
+        if entry.slot and entry.renamed[:-1] in homeless and entry.slot.layer.epsilon is None
+    )
+    return listing(
+        "A norm's parameters are wrong without its running statistics. Pass all variables "
+        "(`batch_stats`, or the buffers), or leave these layers out with `where`",
+        lines,
+    )
+
+
+def bad_statistics(source: Weights, target: FlaxModel, copies: list[Entry]) -> str:
+    """Names the statistics that are negative or not finite, as stored or as the target's dtype."""
+    names = {
+        leaves[name].index: name for leaves in norms(target.slots).values() for name in _STATISTICS
+    }
+    lines = []
+    for entry in copies:
+        if entry.slot is None or entry.slot.index not in names:
+            continue
+        values = source.tensors[entry.key].read().ravel()
+        dtype = target.leaves[entry.slot.index].dtype
+        faults = {
+            "not finite": ~np.isfinite(values),
+            "negative": (buffers.cast(values.real, np.float64) < 0)
+            & (names[entry.slot.index] == "var"),
+            f"too large for the target's {dtype}": ~np.isfinite(buffers.cast(values, dtype)),
+        }
+        if fault := next((fault for fault, found in faults.items() if found.any()), None):
+            channels = np.flatnonzero(faults[fault])
+            origin = "" if entry.path == entry.slot.path else f" (from {entry.path})"
+            lines.append(
+                f"{entry.slot.path}{origin}: {fault} in {len(channels)} of {values.size} channels, "
+                f"first {values[channels[0]]!s} in channel {channels[0]}"
+            )
+    return listing(
+        "These running statistics would ruin inference. Use another checkpoint, or leave their "
+        "layers out with `where` and recalibrate",
+        lines,
+    )
+
+
+def different_epsilon(source: Weights, copies: list[Entry]) -> str:
+    """Names the norms whose epsilon differs between a live source and the target."""
+    return listing(
+        "Epsilon is not among the weights, and it differs. Build the target's norms with "
+        "`**jbn.norm_settings(source_layer)`, or with the source's `epsilon`",
+        [
+            f"{path}: epsilon {has:g} in the source, {wants:g} in the target"
+            for path, (has, wants) in _epsilons(source, copies).items()
+            if wants is not None and not math.isclose(has, wants, rel_tol=1e-6)
+        ],
+    )
+
+
+def warn_of_unchecked_epsilon(source: Weights, copies: list[Entry]) -> None:
+    """Warns if the source's epsilon is not Flax's default and the target's cannot be seen."""
+    for path, (has, wants) in _epsilons(source, copies).items():
+        if wants is None and not math.isclose(has, _FLAX_EPSILON, rel_tol=1e-6):
+            warnings.warn(
+                f"The source has epsilon {has:g} at {path}, Flax's default is {_FLAX_EPSILON:g}, "
+                "and the target does not show its own. Set it in the model; for linen, confirm "
+                f"with `layers={{'*': nn.BatchNorm(epsilon={has:g})}}`.",
+                stacklevel=4,
+            )
+            return
+
+
+def _epsilons(source: Weights, copies: list[Entry]) -> dict[str, tuple[float, float | None]]:
+    return {
+        entry.slot.path.rpartition("/")[0] or "the layer": (epsilon, entry.slot.layer.epsilon)
+        for entry in copies
+        if entry.slot and (epsilon := source.tensors[entry.key].layer.epsilon) is not None
+    }
