@@ -1,0 +1,104 @@
+"""Turning Flax's layers into jbn's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from jbn._core import layer
+from jbn._weights import paths
+from jbn.nnx._graph import Graph, label, retype
+from jbn.nnx._layer import BatchNorm, fit_statistics, is_pooling
+from jbn.nnx._variables import read, write
+
+_ADDED = {**layer.ADDED_OPTIONS, "frozen_stats": False}
+
+
+def convert(model: nnx.Module, where: paths.Where = "*", **options: Any) -> None:
+    """Turns the model's `nnx.BatchNorm` layers into `jbn.nnx.BatchNorm`, in place.
+
+    The layers keep their identity, settings and variables, so an optimizer built earlier still
+    fits. Layers that are jbn's already take the `options` too.
+
+    Args:
+        model: Any NNX module.
+        where: A glob, a list of globs, or a predicate on each variable's path.
+        **options: Any keyword that jbn's layer adds, or `momentum`, `epsilon`, `dtype`,
+            `axis_name` or `axis_index_groups`.
+
+    Raises:
+        ValueError: There is nothing to convert, or an option has a bad value.
+        TypeError: An option is unknown, or a layer is of a subclass of `nnx.BatchNorm`.
+            The model is unchanged after either.
+    """
+    layer.check_convert_options(options)
+    graph = Graph.of(model, "convert")
+    # A norm's `mean` stands in for it, since it may have no variable at all.
+    owners = {
+        paths.join([path, "mean"] if path else ["mean"]): module
+        for path, module in graph.modules.items()
+        if isinstance(module, nnx.BatchNorm)
+    }
+    for path in graph.variables:
+        if isinstance(owner := graph.modules.get(path.rpartition("/")[0]), nnx.BatchNorm):
+            owners[path] = owner
+    chosen = paths.select({**graph.variables, **owners}, where)
+    wanted = {id(owners[path]) for path in chosen if path in owners}
+    norms = {path: n for path, n in graph.layers(nnx.BatchNorm).items() if id(n) in wanted}
+    if not norms:
+        raise ValueError(f"`convert` found no `nnx.BatchNorm` in `where={where!r}`.")
+    if not options and all(isinstance(norm, BatchNorm) for norm in norms.values()):
+        raise ValueError(f"`convert` has nothing to do: every norm in `where={where!r}` is jbn's.")
+    check_convertible(norms)
+    for path, norm in norms.items():
+        if is_pooling(norm):
+            raise ValueError("`convert` cannot change a layer inside `accumulate`: call it before.")
+        if getattr(norm, "frozen_stats", False) and not options.get("track_running_stats", True):
+            raise ValueError(
+                f"`track_running_stats=False` would drop the frozen statistics of {label(path)}: "
+                "unfreeze it first."
+            )
+    for norm in norms.values():
+        adopt(norm)
+        for name, value in options.items():
+            setattr(norm, name, value)
+        fit_statistics(norm)
+        _shard_like_channels(norm)
+
+
+def check_convertible(norms: Mapping[str, nnx.BatchNorm]) -> None:
+    """Raises for a layer that `adopt` would strip of its own class."""
+    for path, norm in norms.items():
+        if not isinstance(norm, BatchNorm) and type(norm) is not nnx.BatchNorm:
+            name = type(norm).__name__
+            raise TypeError(
+                f"{label(path)} is a {name}, a subclass of `nnx.BatchNorm` whose own behaviour "
+                f"would be lost. Derive {name} from `jbn.nnx.BatchNorm`, or leave the layer out."
+            )
+
+
+def adopt(norm: nnx.BatchNorm, cls: type = BatchNorm) -> None:
+    """Makes one of Flax's layers jbn's. One that is jbn's already stays as it is."""
+    if not isinstance(norm, BatchNorm):
+        for name, value in _ADDED.items():
+            setattr(norm, name, value)
+        retype(norm, cls)
+
+
+def disown(norm: nnx.BatchNorm) -> None:
+    """Undoes `adopt`."""
+    for name in _ADDED:
+        delattr(norm, name)
+    retype(norm, nnx.BatchNorm)
+
+
+def _shard_like_channels(norm: nnx.BatchNorm) -> None:
+    channels = read(norm.bias if norm.scale is None else norm.scale)
+    if not isinstance(channels, jax.Array) or isinstance(channels, jax.core.Tracer):
+        return
+    if isinstance(channels.sharding, NamedSharding) and not channels.is_fully_replicated:
+        for variable in (norm.mean, norm.var, getattr(norm, "count", None)):
+            if variable is not None and read(variable).shape == channels.shape:
+                write(variable, jax.device_put(read(variable), channels.sharding))

@@ -1,0 +1,165 @@
+"""Taking parts of a model out of training, and putting them back."""
+
+from typing import Literal
+
+from flax import nnx
+
+from jbn._core import layer
+from jbn._weights import paths
+from jbn.nnx._convert import adopt, check_convertible
+from jbn.nnx._graph import Graph
+from jbn.nnx._variables import Frozen, make_frozen, make_trainable, own_behaviour
+
+
+def freeze(
+    model: nnx.Module,
+    where: paths.Where,
+    *,
+    exclude: paths.Where | None = None,
+    params: bool | Literal["norms"] = True,
+    stats: bool = True,
+) -> None:
+    """Freezes part of a model, in place. Gradients still pass through it to the layers below.
+
+    Frozen parameters become `jbn.nnx.Frozen`, which is not an `nnx.Param`. So **save
+    `nnx.state(model)`**, not `nnx.state(model, nnx.Param)`; **freeze again after loading**; and
+    **build optimizers and views after freezing**.
+
+    Args:
+        model: Any NNX module. Its `nnx.BatchNorm` layers are converted where needed.
+        where: A glob such as `"layer1/*/bn1"`, a list of globs, or a predicate on each
+            variable's path. A glob covers the subtree it names, and `*` crosses `/`.
+        exclude: The same, for what to leave alone.
+        params: `True` freezes the parameters of every layer there, `"norms"` only the scale and
+            bias of batch norms. `False` leaves parameters as they are.
+        stats: `True` makes the batch norms there use their running statistics and keep them, in
+            any mode. `False` leaves that as it is.
+
+    Raises:
+        ValueError: A glob matches nothing, or there is nothing there to freeze.
+        TypeError: Something there cannot be frozen safely. The model is unchanged after either.
+
+    Example:
+        >>> import jbn
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs))
+        >>> jbn.nnx.freeze(model, "layers/0", params=False)
+        >>> jbn.nnx.frozen_paths(model)
+        ['layers/0/mean', 'layers/0/var']
+    """
+    layer.check_freeze_options(params, stats)
+    graph = Graph.of(model, "freeze")
+    chosen = graph.select(where, exclude)
+    parameters = _parameters(graph, chosen, params)
+    norms = _norms(graph, chosen) if stats else {}
+    _check_parameters(graph, parameters)
+    check_convertible(norms)
+    for path in graph.foreign_statistics() if stats else ():
+        if path in chosen:
+            raise TypeError(
+                f"{path!r} is a `BatchStat` outside any `nnx.BatchNorm`, and `freeze` cannot stop "
+                "its layer from updating it. Name it in `exclude`, or pass `stats=False`."
+            )
+    if not parameters and not norms:
+        raise ValueError(
+            f"`freeze` found nothing to freeze in `where={where!r}` with `params={params!r}` and "
+            f"`stats={stats!r}`."
+        )
+    for variable in parameters.values():
+        if not isinstance(variable, Frozen):
+            make_frozen(variable)
+    for norm in norms.values():
+        adopt(norm)
+        norm.frozen_stats = True
+
+
+def unfreeze(
+    model: nnx.Module,
+    where: paths.Where = "*",
+    *,
+    exclude: paths.Where | None = None,
+    params: bool | Literal["norms"] = True,
+    stats: bool = True,
+) -> None:
+    """Undoes `freeze`, in place, and takes the same arguments.
+
+    Parameters get their old type back, and norms follow the model's mode again. An optimizer
+    built earlier has no state for these parameters: build a new one.
+
+    Raises:
+        ValueError: A glob matches nothing, or nothing there is frozen.
+    """
+    layer.check_freeze_options(params, stats)
+    graph = Graph.of(model, "unfreeze")
+    chosen = graph.select(where, exclude)
+    parameters = [v for v in _parameters(graph, chosen, params).values() if isinstance(v, Frozen)]
+    norms = [n for n in _norms(graph, chosen).values() if stats and is_frozen(n)]
+    if not parameters and not norms:
+        raise ValueError(
+            f"`unfreeze` found nothing frozen in `where={where!r}` with `params={params!r}` and "
+            f"`stats={stats!r}`. `jbn.nnx.frozen_paths(model)` lists what is."
+        )
+    for variable in parameters:
+        if isinstance(variable, Frozen):  # A tied one comes up once for each of its paths.
+            make_trainable(variable)
+    for norm in norms:
+        norm.frozen_stats = False
+
+
+def frozen_paths(model: nnx.Module) -> list[str]:
+    """Returns the sorted paths of all frozen parameters and statistics.
+
+    A tied variable is listed under each of its paths. `freeze(other, frozen_paths(model))`
+    freezes another model of the same structure in the same way.
+    """
+    graph = Graph.of(model, "frozen_paths")
+    statistics = {
+        id(getattr(norm, name, None))
+        for norm in filter(is_frozen, graph.layers(nnx.BatchNorm).values())
+        for name in ("mean", "var", "count")
+    }
+    return sorted(
+        path for path, v in graph.variables.items() if isinstance(v, Frozen) or id(v) in statistics
+    )
+
+
+def is_frozen(norm: nnx.BatchNorm) -> bool:
+    """Whether the layer's statistics are frozen."""
+    return getattr(norm, "frozen_stats", False)
+
+
+def _parameters(
+    graph: Graph, chosen: dict[str, nnx.Variable], params: bool | str
+) -> dict[str, nnx.Variable]:
+    found = {p: v for p, v in chosen.items() if params and isinstance(v, nnx.Param | Frozen)}
+    if params != "norms":
+        return found
+    affine = {
+        id(v) for norm in graph.layers(nnx.BatchNorm).values() for v in (norm.scale, norm.bias)
+    }
+    return {path: variable for path, variable in found.items() if id(variable) in affine}
+
+
+def _norms(graph: Graph, chosen: dict[str, nnx.Variable]) -> dict[str, nnx.BatchNorm]:
+    wanted = {id(variable) for variable in chosen.values()}
+    return {
+        path: norm
+        for path, norm in graph.layers(nnx.BatchNorm).items()
+        if id(norm.mean) in wanted or id(norm.var) in wanted
+    }
+
+
+def _check_parameters(graph: Graph, parameters: dict[str, nnx.Variable]) -> None:
+    for path, variable in parameters.items():
+        if methods := own_behaviour(variable):
+            raise TypeError(
+                f"{path!r} is a {type(variable).__name__}, which would lose its `{methods[0]}` as "
+                "a `jbn.nnx.Frozen`. Name it in `exclude`, and leave it out of your `wrt` filter."
+            )
+        for above in ("", *paths.ancestors(path)):
+            if isinstance(graph.modules.get(above), nnx.bridge.ToNNX):
+                raise TypeError(
+                    f"{path!r} belongs to a linen module, which cannot read a `jbn.nnx.Frozen`. "
+                    "Freeze that module with `jbn.linen.freeze` before wrapping it in `ToNNX`."
+                )

@@ -1,0 +1,104 @@
+"""Finding the variables and norms of a model by path."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jbn._weights import paths
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Graph:
+    """Every path to every variable and module of a model. A tied one has several."""
+
+    variables: dict[str, nnx.Variable]
+    modules: dict[str, nnx.Module]
+
+    @classmethod
+    def of(cls, model: Any, tool: str) -> "Graph":
+        if not isinstance(model, nnx.Pytree):
+            raise TypeError(
+                f"`jbn.nnx.{tool}` takes an `nnx.Module`; got {type(model).__name__}. "
+                "The tools for linen modules are in `jbn.linen`."
+            )
+        nodes = [(paths.join(keys), node) for keys, node in _walk(model, (), frozenset())]
+        return cls(
+            {path: node for path, node in nodes if isinstance(node, nnx.Variable)},
+            {path: node for path, node in nodes if isinstance(node, nnx.Module)},
+        )
+
+    def layers(self, kind: type[T] | tuple[type[T], ...]) -> dict[str, T]:
+        """Returns each module of this kind once, under its first path."""
+        first: dict[int, tuple[str, T]] = {}
+        for path, module in self.modules.items():
+            if isinstance(module, kind):
+                first.setdefault(id(module), (path, module))
+        return dict(first.values())
+
+    def select(self, where: paths.Where, exclude: paths.Where | None) -> dict[str, nnx.Variable]:
+        """Returns the variables that `where` reaches by any of their paths."""
+        chosen = {p: self.variables[p] for p in paths.select(self.variables, where, exclude)}
+        if exclude is not None:
+            chosen_as = {id(variable): path for path, variable in chosen.items()}
+            for path in filter(paths.matcher(exclude), self.variables):
+                if other := chosen_as.get(id(self.variables[path])):
+                    raise ValueError(
+                        f"{other!r} is selected and {path!r} is excluded, but they are one tied "
+                        "variable: exclude both or neither."
+                    )
+        return chosen
+
+    def foreign_statistics(self) -> dict[str, nnx.Variable]:
+        """Returns the `BatchStat`s that belong to no `nnx.BatchNorm`."""
+        known = {id(v) for norm in self.layers(nnx.BatchNorm).values() for v in vars(norm).values()}
+        return {
+            path: variable
+            for path, variable in self.variables.items()
+            if isinstance(variable, nnx.BatchStat) and id(variable) not in known
+        }
+
+
+def label(path: str) -> str:
+    """Names a layer in a message. The model itself has an empty path."""
+    return repr(path) if path else "the model"
+
+
+def copy_of(model: T) -> T:
+    """Returns new modules and variables, which this trace may change, around the same arrays."""
+    graphdef, state = nnx.split(model)
+    return nnx.merge(graphdef, jax.tree.map(_detach, state))
+
+
+def retype(module: nnx.Module, cls: type) -> None:
+    """Changes a module's class in place, so that every reference to it sees the change."""
+    object.__setattr__(module, "__class__", cls)
+
+
+def _detach(leaf: Any) -> Any:
+    # A mutable array reference would carry the copy's updates back to the original.
+    return jax.new_ref(leaf[...]) if isinstance(leaf, jax.Ref) else leaf
+
+
+def _walk(node: Any, keys: tuple, above: frozenset[int]) -> Iterator[tuple[tuple, Any]]:
+    # `nnx.iter_graph` gives a tied variable only its first path, and a glob may name any.
+    if isinstance(node, nnx.Variable):
+        yield keys, node
+    elif isinstance(node, nnx.Pytree):
+        if id(node) not in above:
+            yield keys, node
+            for name, child in vars(node).items():
+                yield from _walk(child, (*keys, name), above | {id(node)})
+    else:
+        for path, leaf in jax.tree.leaves_with_path(node, is_leaf=_is_node):
+            if _is_node(leaf):
+                names = (jax.tree_util.keystr((key,), simple=True) for key in path)
+                yield from _walk(leaf, (*keys, *names), above)
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Variable | nnx.Pytree)

@@ -1,0 +1,310 @@
+"""The NNX layer."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from flax.typing import Dtype, Initializer
+from jax import Array
+from jax.typing import ArrayLike
+
+import jbn
+from jbn._core import layer
+from jbn.nnx._variables import read, write
+
+_FLAX_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(nnx.BatchNorm.__init__).parameters.items()
+}
+_NO_METADATA: Mapping[str, Any] = MappingProxyType({})
+
+POOL = ("pooled_mean", "pooled_var", "pooled_count")
+"""The variables in which a layer gathers moments, in place of updating its statistics."""
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, computed by `jbn.batch_norm`.
+
+    It has the arguments, defaults, variables, random draws and output dtype of Flax's layer, so
+    checkpoints load in both directions. It differs in that a bad batch never reaches the running
+    statistics, these are never narrowed to `dtype`, `use_fast_variance` is ignored, and
+    forward-mode differentiation needs `implementation="autodiff"`.
+
+    Args:
+        num_features: The number of channels; for a tuple `axis`, the product of their sizes.
+        momentum: The weight kept on the old statistics. `None` averages all batches so far,
+            and adds the variable `count`.
+        unbiased: Store the n-1 variance, as PyTorch does.
+        activation: `None`, `"relu"`, `"relu6"` or `"silu"`, applied after the residual.
+        ghost_size: Normalize groups of this many examples separately.
+        renorm: `(r_max, d_max)` for batch renormalization.
+        implementation: `"gpu"`, `"portable"` or `"autodiff"`; `None` picks for the platform.
+        update_stats: If `False`, training uses batch statistics and leaves the running ones.
+        track_running_stats: If `False`, `mean` and `var` are `None` and every call uses batch
+            statistics.
+
+    The other arguments are Flax's.
+
+    Example:
+        >>> import jax.numpy as jnp, jbn
+        >>> from flax import nnx
+        >>> norm = jbn.nnx.BatchNorm(1, momentum=0.5, activation="relu", rngs=nnx.Rngs(0))
+        >>> y = norm(jnp.array([[1.0], [2.0], [3.0], [6.0]]))
+        >>> norm.mean[...].tolist()
+        [1.5]
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        use_running_average: bool | None = False,
+        axis: int | Sequence[int] = -1,
+        momentum: float | None = 0.99,
+        epsilon: float = 1e-5,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = _FLAX_DEFAULTS["bias_init"],
+        scale_init: Initializer = _FLAX_DEFAULTS["scale_init"],
+        axis_name: str | Sequence[str] | None = None,
+        axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Mapping[str, Any] = _NO_METADATA,
+        scale_metadata: Mapping[str, Any] = _NO_METADATA,
+        unbiased: bool = False,
+        activation: str | None = None,
+        ghost_size: int | None = None,
+        renorm: tuple[float, float] | None = None,
+        implementation: str | None = None,
+        update_stats: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        inherited: dict[str, Any] = {
+            "use_running_average": use_running_average,
+            "axis": axis,
+            "momentum": momentum,
+            "epsilon": epsilon,
+            "dtype": dtype,
+            "param_dtype": param_dtype,
+            "use_bias": use_bias,
+            "use_scale": use_scale,
+            "bias_init": bias_init,
+            "scale_init": scale_init,
+            "axis_name": axis_name,
+            "axis_index_groups": axis_index_groups,
+            "use_fast_variance": use_fast_variance,
+        }
+        # Flax 0.11 does not have these three.
+        if promote_dtype is not dtypes.promote_dtype:
+            inherited["promote_dtype"] = promote_dtype
+        if bias_metadata:
+            inherited["bias_metadata"] = bias_metadata
+        if scale_metadata:
+            inherited["scale_metadata"] = scale_metadata
+        super().__init__(num_features, rngs=rngs, **inherited)
+        self.unbiased = unbiased
+        self.activation = activation
+        self.ghost_size = ghost_size
+        self.renorm = renorm
+        self.implementation = implementation
+        self.update_stats = update_stats
+        self.track_running_stats = track_running_stats
+        self.frozen_stats = False
+        if (channels := _a_parameter(self)) is not None:
+            write(self.mean, jnp.zeros_like(channels, jnp.float32, shape=(num_features,)))
+            write(self.var, jnp.ones_like(channels, jnp.float32, shape=(num_features,)))
+        fit_statistics(self)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        momentum: ArrayLike | None = None,
+        renorm: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> Array:
+        """Returns `activation(normalize(x) * scale + bias + residual)`.
+
+        Args:
+            x: The input.
+            use_running_average: Overrides the layer's mode, unless the layer is frozen.
+            mask: Broadcasts to `x`. False positions are normalized but not counted.
+            residual: Added before the activation.
+            momentum: Overrides the layer's for this call. May be traced.
+            renorm: Overrides the layer's for this call. May be traced.
+        """
+        training = not uses_running_statistics(self, use_running_average)
+        x, scale, bias, dtype = self._operands(x, residual)
+        state = state_of(self)
+        stored_shape = None if state is None else state.mean.shape
+        scale, bias, state = _unflatten_features((scale, bias, state), x, self.axis)
+        y, updated = jbn.batch_norm(
+            x,
+            scale,
+            bias,
+            state,
+            training=training,
+            axis=self.axis,
+            momentum=self.momentum if momentum is None else momentum,
+            epsilon=self.epsilon,
+            unbiased=self.unbiased,
+            mask=mask,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+            residual=residual,
+            activation=self.activation,
+            ghost_size=self.ghost_size,
+            renorm=self.renorm if renorm is None else renorm,
+            dtype=dtype,
+            implementation=self.implementation,
+        )
+        if training and self.update_stats and updated is not None:
+            if momentum is None:
+                layer.check_momentum(self.momentum, hasattr(self, "count"))
+            if is_pooling(self):
+                self._defer_update(x, mask, momentum)
+            else:
+                store(self, jax.tree.map(lambda leaf: leaf.reshape(stored_shape), updated))
+        return y
+
+    def _operands(self, x: Any, residual: Any) -> tuple[Array, Any, Any, Dtype]:
+        """Returns `x`, scale, bias and the output's dtype.
+
+        Flax casts them all to `dtype`. Here they are only ever widened, which saves a rounding.
+        """
+        x = x if isinstance(x, Array) else jnp.asarray(x)
+        scale, bias = read(self.scale), read(self.bias)
+        if has_custom_promotion(self):
+            arrays = (x, read(self.mean), read(self.var), scale, bias)
+            x, _, _, scale, bias = self.promote_dtype(arrays, dtype=self.dtype)
+            dtype = dtypes.canonicalize_dtype(x, scale, bias, residual, dtype=self.dtype)
+        else:
+            dtype = output_dtype(self.dtype, variable_dtypes(self), x, residual)
+        if jnp.dtype(dtype).itemsize > 4 or not jnp.issubdtype(x.dtype, jnp.inexact):
+            x = x.astype(jnp.promote_types(x.dtype, jnp.promote_types(dtype, jnp.float32)))
+        return x, scale, bias, dtype
+
+    def _defer_update(self, x: Array, mask: Any, momentum: Any) -> None:
+        if momentum is not None:
+            if (kept := getattr(self, "pooled_momentum", None)) is None:
+                raise ValueError(
+                    "Inside `accumulate`, a layer built with `momentum=None` cannot take a "
+                    "`momentum` in its call: build it with a number."
+                )
+            write(kept, jax.lax.stop_gradient(jnp.asarray(momentum, read(kept).dtype)))
+        add_to_pool(self, x, mask)
+
+
+def uses_running_statistics(norm: nnx.BatchNorm, use_running_average: bool | None = None) -> bool:
+    """Whether a call with this argument normalizes with the running statistics."""
+    if norm.mean is None:
+        return False
+    if getattr(norm, "frozen_stats", False):
+        return True
+    for flag in (use_running_average, norm.use_running_average):
+        if flag is not None:
+            return bool(flag)
+    raise ValueError(
+        "No `use_running_average` argument was provided to BatchNorm: pass it to the constructor "
+        "or the call, or set it with `model.train()`, `model.eval()` or `nnx.view`."
+    )
+
+
+def state_of(norm: nnx.BatchNorm) -> jbn.State | None:
+    """Returns the running statistics of one of Flax's or jbn's layers."""
+    if norm.mean is None:
+        return None
+    return layer.as_state(read(norm.mean), read(norm.var), read(getattr(norm, "count", None)))
+
+
+def store(norm: nnx.BatchNorm, state: jbn.State) -> None:
+    """Writes the running statistics."""
+    for name, value in state._asdict().items():
+        if hasattr(norm, name):
+            write(getattr(norm, name), value)
+
+
+def fit_statistics(norm: Any) -> None:
+    """Adds or removes `mean`, `var` and `count`, as the layer's options require."""
+    if not norm.track_running_stats:
+        norm.mean = norm.var = None
+    elif norm.mean is None:
+        like = _a_parameter(norm)
+        like = jnp.zeros(norm.num_features) if like is None else like
+        norm.mean = nnx.BatchStat(jnp.zeros_like(like, jnp.float32))
+        norm.var = nnx.BatchStat(jnp.ones_like(like, jnp.float32))
+    counts = norm.track_running_stats and norm.momentum is None
+    if counts and not hasattr(norm, "count"):
+        norm.count = nnx.BatchStat(jnp.zeros_like(read(norm.mean), jnp.int32))
+    elif not counts and hasattr(norm, "count"):
+        del norm.count
+
+
+def is_pooling(norm: nnx.BatchNorm) -> bool:
+    return hasattr(norm, POOL[0])
+
+
+def start_pool(norm: nnx.BatchNorm) -> None:
+    for name, value in zip(POOL, layer.empty_pool(read(norm.mean)), strict=True):
+        setattr(norm, name, nnx.BatchStat(value))
+
+
+def pool_of(norm: nnx.BatchNorm) -> jbn.Moments:
+    return jbn.Moments(*(read(getattr(norm, name)) for name in POOL))
+
+
+def add_to_pool(norm: nnx.BatchNorm, x: Array, mask: Any) -> None:
+    pool = layer.add_to_pool(
+        pool_of(norm),
+        x,
+        axis=norm.axis,
+        mask=mask,
+        axis_name=norm.axis_name,
+        axis_index_groups=norm.axis_index_groups,
+    )
+    for name, value in zip(POOL, pool, strict=True):
+        write(getattr(norm, name), value)
+
+
+def has_custom_promotion(module: nnx.Module) -> bool:
+    return getattr(module, "promote_dtype", dtypes.promote_dtype) is not dtypes.promote_dtype
+
+
+def variable_dtypes(norm: nnx.BatchNorm) -> tuple[Dtype, ...]:
+    """Returns the dtypes that take part, beside the input's, in Flax's choice of output dtype."""
+    found = [read(v).dtype for v in (norm.scale, norm.bias) if v is not None]
+    if "promote_dtype" in _FLAX_DEFAULTS:  # Since Flax 0.12 the statistics do too.
+        found += [jnp.float32 if v is None else read(v).dtype for v in (norm.mean, norm.var)]
+    return tuple(found)
+
+
+def output_dtype(dtype: Dtype | None, others: Sequence[Dtype], x: Any, residual: Any) -> Dtype:
+    if dtype is not None:
+        return dtype
+    found = jnp.result_type(x, *others, *([] if residual is None else [residual]))
+    return found if jnp.issubdtype(found, jnp.inexact) else jnp.promote_types(found, jnp.float32)
+
+
+def _a_parameter(norm: nnx.BatchNorm) -> Any:
+    """Returns the scale or bias, whose sharding is that of the layer's channels."""
+    return read(norm.bias if norm.scale is None else norm.scale)
+
+
+def _unflatten_features(tree: Any, x: Array, axis: Any) -> Any:
+    """NNX keeps its variables flat, even when `axis` names several axes of `x`."""
+    if not isinstance(axis, Sequence) or not all(-x.ndim <= a < x.ndim for a in axis):
+        return tree
+    shape = tuple(x.shape[a] for a in sorted({a % x.ndim for a in axis}))
+    return jax.tree.map(lambda v: v.reshape(shape) if v.shape == (math.prod(shape),) else v, tree)
