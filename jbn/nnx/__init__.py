@@ -1,18 +1,28 @@
 """jbn for Flax NNX: a drop-in `BatchNorm`, and tools for whole models."""
 
+from jbn._weights.diagnosis_report import Diagnosis
+from jbn.nnx._accumulate import accumulate
 from jbn.nnx._conv_norm import conv_norm
 from jbn.nnx._convert import convert
+from jbn.nnx._diagnose import diagnose
+from jbn.nnx._folded import folded
 from jbn.nnx._freeze import freeze, frozen_paths, unfreeze
 from jbn.nnx._layer import BatchNorm
+from jbn.nnx._recalibrate import recalibrate
 from jbn.nnx._variables import AnyParam, Frozen
 
 __all__ = [
     "AnyParam",
     "BatchNorm",
+    "Diagnosis",
     "Frozen",
+    "accumulate",
     "conv_norm",
     "convert",
+    "diagnose",
+    "folded",
     "freeze",
     "frozen_paths",
+    "recalibrate",
     "unfreeze",
 ]

@@ -1,0 +1,124 @@
+"""A copy of a model for inference, with its norms folded away."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jbn.nnx._conv_norm import fold_layers
+from jbn.nnx._graph import Graph, retype
+from jbn.nnx._layer import output_dtype, variable_dtypes
+from jbn.nnx._pairing import Pair, find_pairs
+from jbn.nnx._variables import Frozen, own_behaviour, read
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+class FoldedNorm(nnx.Module):
+    """What remains of a folded norm: its residual, activation and output dtype."""
+
+    activation: str | None
+    dtype: Any
+    variable_dtypes: tuple[Any, ...]
+    frozen_stats: bool
+
+    def __call__(
+        self,
+        x: Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: Any = None,
+        residual: Array | None = None,
+        momentum: Any = None,
+        renorm: Any = None,
+    ) -> Array:
+        if use_running_average is not None and not use_running_average and not self.frozen_stats:
+            raise ValueError(
+                "A folded norm was called with `use_running_average=False`, but it cannot use "
+                "batch statistics. Train the model that was given to `folded`."
+            )
+        dtype = output_dtype(self.dtype, self.variable_dtypes, x, residual)
+        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        y = y if residual is None else y + residual
+        y = y if self.activation is None else getattr(jax.nn, self.activation)(y)
+        return y.astype(dtype)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Lets `nnx.view` set the mode of a model that has no other norm left.
+
+        Args:
+          use_running_average: has no effect, since the statistics are part of the kernel.
+        """
+
+
+def folded(model: M, /, *args: Any, **kwargs: Any) -> M:
+    """Returns a copy in eval mode, with norms folded into the Conv or Linear before them.
+
+    A norm is folded where it is the sole consumer of an `nnx.Conv` or `nnx.Linear`, and each of
+    the two is called once. A module without variables takes its place, to add the residual and
+    apply the activation. Any other norm stays as it is.
+
+    Args:
+        model: Any NNX module, with Flax's or jbn's norms. It does not change.
+        *args: An example input. The model is traced with it, not run, and the copy is right for
+            the calls that take the same route through the model.
+        **kwargs: Passed to the model, such as `train=False`.
+
+    Raises:
+        ValueError: No norm can be folded.
+    """
+    if not Graph.of(model, "folded").layers(nnx.BatchNorm):
+        raise ValueError("`folded` found no `nnx.BatchNorm` in the model.")
+    graphdef, state = nnx.split(model)
+    # Buffers of its own, so that the copy outlives a training step that donates the original's.
+    result = nnx.merge(graphdef, jax.tree.map(_own_buffer, state))
+    result.eval()
+    modules = Graph.of(result, "folded").modules
+    done = [_fold(modules, pair) for pair in find_pairs(result, args, kwargs)]
+    if not any(done):
+        raise ValueError(
+            "`folded` found no norm to fold. A norm must use finite running statistics on the last "
+            "axis, and be the sole consumer of an `nnx.Conv` or `nnx.Linear` that is called once."
+        )
+    return result
+
+
+def _fold(modules: dict[str, Any], pair: Pair) -> bool:
+    conv, norm = modules[pair.conv], modules[pair.norm]
+    if any(_computes_its_value(v) for v in (conv.kernel, conv.bias) if v is not None):
+        return False
+    # Never narrower than the layer computes in, which would add a rounding.
+    dtype = jnp.promote_types(read(conv.kernel).dtype, pair.dtype)
+    kernel, bias = (array.astype(dtype) for array in fold_layers(conv, norm))
+    if not all(_survives(array, pair.dtype) for array in (kernel, bias)):
+        return False
+
+    # New variables, so that a layer that shared the old ones keeps its values.
+    conv.kernel = conv.kernel.replace(kernel)
+    if conv.bias is None:
+        kind = Frozen if isinstance(conv.kernel, Frozen) else nnx.Param
+        conv.bias, conv.use_bias = nnx.data(kind(bias)), True
+    else:
+        conv.bias = conv.bias.replace(bias)
+
+    norm.variable_dtypes = variable_dtypes(norm)
+    norm.activation = getattr(norm, "activation", None)
+    norm.frozen_stats = getattr(norm, "frozen_stats", False)
+    for name in {"mean", "var", "count", "scale", "bias"} & vars(norm).keys():
+        delattr(norm, name)
+    retype(norm, FoldedNorm)
+    return True
+
+
+def _survives(array: Array, dtype: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) or bool(jnp.isfinite(array.astype(dtype)).all())
+
+
+def _computes_its_value(variable: nnx.Variable) -> bool:
+    return bool(own_behaviour(variable) or variable.get_metadata().get("on_get_value"))
+
+
+def _own_buffer(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, jax.Array) else leaf

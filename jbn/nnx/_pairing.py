@@ -1,0 +1,155 @@
+"""Finding the norms that are the sole consumer of a Conv or Linear.
+
+A copy of the model is traced with each such layer's output, and each norm's input, tagged by
+name. Uses are then counted in the jaxpr: comparing arrays by identity would miss the second use
+of `h` in `norm(h) + h`.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jbn.nnx._conv_norm import (
+    acts_on_last_axis,
+    is_plain_conv,
+    is_plain_norm,
+    is_real,
+    kernel_can_take_scale,
+)
+from jbn.nnx._graph import Graph, copy_of, retype
+from jbn.nnx._layer import BatchNorm, has_custom_promotion, uses_running_statistics
+from jbn.nnx._variables import read
+
+_TAG = "jbn.folded:"
+_CHANGED_BY_FOLDING = ("kernel", "bias", "scale", "mean", "var")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """The paths of a layer and of the norm after it, and the dtype of the layer's output."""
+
+    conv: str
+    norm: str
+    dtype: Any
+
+
+@dataclasses.dataclass(eq=False)
+class _Notes:
+    """What one layer's probe saw. It is a static attribute, so it survives transforms."""
+
+    path: str
+    cls: type
+    calling: bool = False
+    unfit: bool = False
+    dtype: Any = None
+    kernel_ndim: int = 0
+
+
+def find_pairs(model: nnx.Module, args: tuple, kwargs: dict) -> list[Pair]:
+    """Returns the pairs that can be folded when `model` is called with these arguments."""
+    notes: dict[str, _Notes] = {}
+
+    def run() -> list[Array]:
+        twin: Any = copy_of(model)
+        for path, module in Graph.of(twin, "folded").layers(nnx.Module).items():
+            if is_plain_conv(type(module)) or is_plain_norm(type(module)):
+                module.folding_notes = notes[path] = _Notes(path, type(module))
+                retype(module, _probe(type(module)))
+        outputs = twin(*args, **kwargs)
+        # A value that the model stores in itself is used too.
+        leaves = jax.tree.leaves((outputs, nnx.state(twin)))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    jaxprs = list(_nested(jax.make_jaxpr(run)().jaxpr))
+    calls = collections.Counter(_tagged(eqn) for jaxpr in jaxprs for eqn in jaxpr.eqns)
+    modules = Graph.of(model, "folded").modules
+    return [
+        Pair(conv, norm, notes[conv].dtype)
+        for jaxpr in jaxprs
+        for conv, norm in _sole_uses(jaxpr)
+        if all(calls[path] == 1 and not notes[path].unfit for path in (conv, norm))
+        and _fit_together(modules[conv], modules[norm], notes[conv].kernel_ndim)
+    ]
+
+
+def _fit_together(conv: Any, norm: Any, kernel_ndim: int) -> bool:
+    if not (is_plain_conv(type(conv)) and is_plain_norm(type(norm))):
+        return False
+    # Layers stacked for a scan have leading axes that their calls do not see.
+    shape = read(conv.kernel).shape
+    return read(norm.mean).shape == (*shape[:-kernel_ndim], shape[-1]) and is_real(conv, norm)
+
+
+@functools.cache
+def _probe(cls: type) -> type:
+    class Probe(cls):
+        def __getattribute__(self, name: str) -> Any:
+            # A parent that reads these itself, as a tied decoder does, would get other values.
+            if name in _CHANGED_BY_FOLDING and not self.folding_notes.calling:
+                self.folding_notes.unfit = True
+            return super().__getattribute__(name)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Array:
+            notes = self.folding_notes
+            notes.calling = True
+            try:
+                call = _call_norm if issubclass(cls, nnx.BatchNorm) else _call_conv
+                return call(self, *args, **kwargs)
+            finally:
+                notes.calling = False
+
+    return Probe
+
+
+def _call_conv(conv: Any, inputs: Array, *args: Any, **kwargs: Any) -> Array:
+    notes = conv.folding_notes
+    y = notes.cls.__call__(conv, inputs, *args, **kwargs)
+    notes.dtype, notes.kernel_ndim = y.dtype, read(conv.kernel).ndim
+    notes.unfit |= not jnp.issubdtype(y.dtype, jnp.floating)
+    notes.unfit |= not kernel_can_take_scale(conv, inputs, notes.cls)
+    return checkpoint_name(y, _TAG + notes.path)
+
+
+def _call_norm(norm: Any, x: Array, use_running_average: Any = None, **kwargs: Any) -> Array:
+    notes = norm.folding_notes
+    notes.unfit |= not uses_running_statistics(norm, use_running_average)
+    notes.unfit |= not acts_on_last_axis(norm, jnp.ndim(x)) or has_custom_promotion(norm)
+    # jbn's layer reads NaN under a mask as 0, which no kernel can do.
+    notes.unfit |= isinstance(norm, BatchNorm) and kwargs.get("mask") is not None
+    x = checkpoint_name(jnp.asarray(x), _TAG + notes.path)
+    return notes.cls.__call__(norm, x, use_running_average, **kwargs)
+
+
+def _tagged(eqn: Any) -> str | None:
+    """Returns the path of the layer whose tag this equation is."""
+    is_tag = eqn.primitive.name == "name" and eqn.params["name"].startswith(_TAG)
+    return eqn.params["name"].removeprefix(_TAG) if is_tag else None
+
+
+def _sole_uses(jaxpr: Any) -> Iterator[tuple[str, str]]:
+    """Yields the paths of two tags wherever the second is the only use of the first."""
+    inputs = [var for eqn in jaxpr.eqns for var in eqn.invars]
+    uses = collections.Counter(map(id, [*inputs, *jaxpr.outvars]))
+    tags = [(path, eqn) for eqn in jaxpr.eqns if (path := _tagged(eqn)) is not None]
+    made_by = {id(eqn.outvars[0]): path for path, eqn in tags}
+    for path, eqn in tags:
+        if (source := id(eqn.invars[0])) in made_by and uses[source] == 1:
+            yield made_by[source], path
+
+
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    """Yields the jaxpr and those inside it, once for each place that calls them."""
+    yield jaxpr
+    for eqn in jaxpr.eqns:
+        for value in eqn.params.values():
+            for inner in value if isinstance(value, tuple | list) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _nested(getattr(inner, "jaxpr", inner))
