@@ -33,7 +33,7 @@ def place(values: np.ndarray, like: Any) -> Any:
         sharding.mesh, jax.sharding.AbstractMesh
     ):
         sharding = sharding.spec if any(sharding.spec) else None  # Of the mesh that is set.
-    if isinstance(like, jax.Array) and not like.committed and len(like.devices()) == 1:
+    if _is_uncommitted(like):
         with jax.default_device(*like.devices()):
             array = jax.device_put(values)
     elif isinstance(sharding, jax.sharding.Sharding) and len(sharding.device_set) > 1:
@@ -47,6 +47,9 @@ def place(values: np.ndarray, like: Any) -> Any:
 
 def keep(leaf: Any) -> Any:
     """Copies a leaf that gets no new values, so that donating either model spares the other."""
+    if _is_uncommitted(leaf):
+        with jax.default_device(*leaf.devices()):
+            return jnp.copy(leaf)
     if isinstance(leaf, jax.Array):
         return jnp.copy(leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
@@ -59,3 +62,7 @@ def initial(leaf: jax.ShapeDtypeStruct, seed: int) -> Any:
     kinds = []
     jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), leaf)
     return jax.random.split(jax.random.key(seed, impl=kinds[0]), leaf.shape)
+
+
+def _is_uncommitted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.committed and len(leaf.devices()) == 1

@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jbn._weights import paths, tensors
 from jbn._weights.tensors import COLLECTIONS, Key, Kind, LayerInfo, Weights
@@ -19,6 +20,7 @@ _KINDS: dict[str, Kind] = {
     "Embed": "embed",
     "BatchNorm": "batch_norm",
 }
+_MARKS: dict[Kind | None, str] = {"batch_norm": "var", "other_norm": "scale", "embed": "embedding"}
 _RNG_COLLECTIONS = ("RngKey", "RngCount", "RngState")
 
 
@@ -88,7 +90,7 @@ def _from_nnx(model: Any) -> FlaxModel:
 
     graph, state = nnx.split(model)
     keyed, structure = jax.tree_util.tree_flatten_with_path(state)
-    leaves = [leaf for _, leaf in keyed]
+    leaves = [_as_array(leaf) for _, leaf in keyed]
     rng_state = {tuple(map(str, p)) for p, _ in nnx.to_flat_state(nnx.state(model, nnx.RngState))}
 
     # The state has one path to a shared variable, and does not say what kind of layer owns it.
@@ -99,15 +101,33 @@ def _from_nnx(model: Any) -> FlaxModel:
         routes.setdefault(id(holder), []).append((path, short, layer))
 
     slots = []
-    for index, (keys, leaf) in enumerate(keyed):
+    for index, (keys, _) in enumerate(keyed):
         first = tuple(key_names(keys))
-        if first in rng_state or not _is_weight(leaf):
+        if first in rng_state or not _is_weight(leaves[index]):
             continue
         found = routes[holders[first]] if first in holders else [(first, first, LayerInfo())]
         for path, short, layer in found:
             key, short_key = tensors.split(path), tensors.split(short)
             slots.append(Slot(index, paths.join(path), key, short_key, layer))
-    return FlaxModel(leaves, slots, lambda new: nnx.merge(graph, structure.unflatten(new)))
+
+    def rebuild(new: list[Any]) -> Any:
+        restored = [_like(old, leaf) for (_, old), leaf in zip(keyed, new, strict=True)]
+        return nnx.merge(graph, structure.unflatten(restored))
+
+    return FlaxModel(leaves, slots, rebuild)
+
+
+def _as_array(leaf: Any) -> Any:
+    """A variable may also hold a mutable reference or a Python number."""
+    if isinstance(leaf, jax.Ref):
+        return leaf[...]
+    return np.asarray(leaf) if type(leaf) in (int, float) else leaf
+
+
+def _like(old: Any, array: Any) -> Any:
+    if isinstance(old, jax.Ref):
+        return jax.new_ref(array)
+    return array.item() if type(old) in (int, float) else array
 
 
 def _routes(
@@ -123,7 +143,7 @@ def _routes(
         children, layer = node.items(), LayerInfo()
     elif isinstance(node, list | tuple | getattr(nnx, "List", list)):
         children, layer = enumerate(node), LayerInfo()
-    elif isinstance(node, nnx.Module):
+    elif isinstance(node, nnx.Pytree):
         children, layer = vars(node).items(), _describe(node, nnx)
     else:
         return
@@ -147,8 +167,9 @@ def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> 
         # Other collections keep their name in the key, as they do when they are the source.
         key = tensors.split(inner if names[0] in COLLECTIONS else names)
         found.append((index, paths.join(inner), key))
-    described = _check_layers(layers, [path for _, path, _ in found])
-    slots = [Slot(i, path, key, key, _linen_layer(path, described)) for i, path, key in found]
+    known = dict.fromkeys(path for _, path, _ in found)
+    described = _check_layers(layers, list(known))
+    slots = [Slot(i, p, key, key, _linen_layer(p, described, known)) for i, p, key in found]
     return FlaxModel([leaf for _, leaf in keyed], slots, structure.unflatten)
 
 
@@ -169,12 +190,11 @@ def _check_layers(layers: Mapping[str, Any], known: list[str]) -> dict[str, Laye
     return {glob: _describe(layer, linen) for glob, layer in layers.items()}
 
 
-def _linen_layer(path: str, described: dict[str, LayerInfo]) -> LayerInfo:
-    parent, _, name = path.rpartition("/")
+def _linen_layer(path: str, described: dict[str, LayerInfo], known: Container[str]) -> LayerInfo:
+    parent, slash, _ = path.rpartition("/")
     for glob, layer in described.items():
         # A glob such as '*' for the norms must not describe the convolutions as well.
-        of_norm = layer.kind in ("batch_norm", "other_norm")
-        if paths.covers(glob, path) and not (of_norm and name in ("kernel", "embedding")):
+        if paths.covers(glob, path) and parent + slash + _MARKS.get(layer.kind, "kernel") in known:
             return layer
     # Linen names a layer after its class unless the model says otherwise.
     automatic = re.fullmatch(r"(\w+)_\d+", parent.rpartition("/")[2])
@@ -185,7 +205,7 @@ def _linen_layer(path: str, described: dict[str, LayerInfo]) -> LayerInfo:
 
 def _describe(layer: Any, api: Any) -> LayerInfo:
     """Reads a layer of `api`, which is `flax.nnx` or `flax.linen`."""
-    kind = next(
+    kind: Kind | None = next(
         (k for name, k in _KINDS.items() if isinstance(layer, getattr(api, name, ()))), None
     )
     if kind == "batch_norm":

@@ -20,6 +20,7 @@ _TRAINING_STATE = re.compile(
     r"|(\w+_)?rngs?(_states?)?",
     re.IGNORECASE,
 )
+_METRIC = re.compile(r"best\w*|(\w+_)?(acc|accuracy|loss|lr|learning_rate|metric|score)\d*")
 _COUNTERS = {"num_batches_tracked", "n_averaged", "step", "global_step", "epoch", "iteration"}
 
 
@@ -63,7 +64,8 @@ class _Matcher:
     def entries(self, keys: list[Key], prefix: Key, unwrap: bool = True) -> list[Entry]:
         found = []
         for key in keys:
-            bare = key[len(prefix) :] if _is_under(key, prefix) else key
+            shared = next(n for n in range(len(prefix), -1, -1) if _is_under(key, prefix[:n]))
+            bare = key[shared:]
             if unwrap:
                 bare = (*(s for s in bare[:-1] if s not in self.wrappers), bare[-1])
             if renamed := self.rename(bare):
@@ -131,7 +133,7 @@ def match(source: Weights, slots: list[Slot], rename: Rename | None) -> Matching
         for entry in entries
         if not entry.slot and not _is_bookkeeping(entry, source, best.prefix)
     ]
-    return Matching(paired, unpaired, displaced)
+    return Matching(paired, unpaired, [] if best.chosen else displaced)
 
 
 def _by_prefix(source: Weights) -> dict[Key, list[Key]]:
@@ -154,7 +156,7 @@ def _choose(
     readings, errors = [], []
     dropped: set[Key] = set()
     wrapped = any(not matcher.wrappers.isdisjoint(key) for key in source.tensors)
-    attempts = [(prefix, True) for prefix in groups] + [((), False)] * wrapped
+    attempts = [(prefix, unwrap) for unwrap in (True, False)[: 1 + wrapped] for prefix in groups]
     for prefix, unwrap in attempts:
         keys = [key for key in groups[prefix] if key not in dropped]
         try:
@@ -214,7 +216,8 @@ def _is_bookkeeping(entry: Entry, source: Weights, prefix: Key) -> bool:
         return True
     if name == "count" and (*parents, "mean") in source.tensors:
         return True
-    if not source.tensors[entry.key].shape and not _is_under(entry.key, prefix):
+    is_scalar = not source.tensors[entry.key].shape
+    if is_scalar and (_METRIC.fullmatch(name) or not _is_under(entry.key, prefix)):
         return True
     first = next((segment for segment in entry.key if not WRAPPER.fullmatch(segment)), "")
     return bool(_TRAINING_STATE.fullmatch(first))

@@ -108,7 +108,7 @@ def norm_settings(layer: Any) -> dict[str, Any]:
         raise TypeError(
             f"`layer` must be a live PyTorch or Keras layer or model; got {type(layer).__name__}."
         )
-    settings = [dict(zip(("momentum", "epsilon", "unbiased"), s, strict=True)) for s in found]
+    settings = [{"momentum": m, "epsilon": e, "unbiased": u} for m, e, u in found]
     if not settings:
         raise ValueError(f"This {type(layer).__name__} neither is nor holds a batch norm.")
     if len(settings) > 1:

@@ -63,7 +63,7 @@ def bad_statistics(source: Weights, target: FlaxModel, copies: list[Entry]) -> s
         dtype = target.leaves[entry.slot.index].dtype
         faults = {
             "not finite": ~np.isfinite(values),
-            "negative": (buffers.cast(values.real, np.float64) < 0)
+            "negative": (buffers.cast(np.real(values), np.float64) < 0)
             & (names[entry.slot.index] == "var"),
             f"too large for the target's {dtype}": ~np.isfinite(buffers.cast(values, dtype)),
         }

@@ -88,9 +88,13 @@ def suggest(source: Mapping[Key, tuple[int, ...]], target: Mapping[Key, tuple[in
         (common, origin), *others = sorted(claimants, reverse=True)
         if origin != layer and not (others and others[0][0] == common):
             votes[origin[: len(origin) - common], layer[: len(layer) - common]] += 1
-    rules: dict[str, str] = {}
-    for (old, new), _ in votes.most_common():
-        rules.setdefault("/".join(old), "/".join(new))
+    pairs = [pair for pair, _ in votes.most_common()]
+    # The rule for the empty name puts its prefix before the results of the others too.
+    prefix = next((new for old, new in pairs if not old), ())
+    rules = {"": "/".join(prefix)} if prefix else {}
+    for old, new in pairs:
+        if old and new[: len(prefix)] == prefix:
+            rules.setdefault("/".join(old), "/".join(new[len(prefix) :]))
     if not rules:
         return ""
     shown = dict(list(rules.items())[:_MAX_SUGGESTED])

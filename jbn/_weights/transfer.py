@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import numpy as np
 
 from jbn._weights import buffers, flax_models, layouts, paths, peers, refusals, renaming, tensors

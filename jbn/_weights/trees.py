@@ -35,9 +35,12 @@ def from_tree(tree: Any) -> Weights:
     lightning = isinstance(tree, Mapping) and "pytorch-lightning_version" in tree
     flax = not any(path[-1:] in (("weight",), ("running_mean",)) for path, _ in found)
     flax = flax or any("batch_stats" in path for path, _ in found)
+    roots = {path[:end] for path, _ in found for end in _collection_at(path[:-1])}
     result: dict[Key, Tensor] = {}
     for path, tensor in found:
         if flax:
+            if path[:-1] in roots and _collection_at(path[:-1]) == []:
+                continue  # A step, a metric or a key that was saved beside the collections.
             path = _without_flax_wrapping(path)
             tensor = dataclasses.replace(tensor, container=_without_collection(tensor.container))
         if not path:
@@ -100,9 +103,16 @@ def _without_flax_wrapping(path: Key) -> Key:
 
 
 def _without_collection(path: Key) -> Key:
+    found = _collection_at(path)
+    return tuple(segment for index, segment in enumerate(path) if index not in found)
+
+
+def _collection_at(path: Key) -> list[int]:
+    """The positions of linen's collections, which only wrappers may precede."""
+    found = []
     for index, segment in enumerate(path):
         if segment in COLLECTIONS:
-            return path[:index] + _without_collection(path[index + 1 :])
-        if not WRAPPER.fullmatch(segment):
+            found.append(index)
+        elif not WRAPPER.fullmatch(segment):
             break
-    return path
+    return found

@@ -1,0 +1,64 @@
+"""Checking the norms of a checkpoint without its model."""
+
+import collections
+import dataclasses
+import os
+
+from jbn._weights.diagnosis import Layer, diagnose_layers
+from jbn._weights.diagnosis_report import Diagnosis, Problem
+from jbn._weights.files import open_checkpoint
+from jbn._weights.tensors import FLAX_NAMES, Tensor, Weights
+
+INCOMPLETE = "incomplete"
+"""The kind of problem that only a file can have: a norm without a matching mean and variance."""
+
+_FIELDS = ("mean", "var", "scale", "bias", "count")
+_NAMES = FLAX_NAMES | {"weight": "scale"} | {name: name for name in _FIELDS}
+# Any one of these shows a batch norm. A `mean` alone may be the mean of the input images.
+_TELLING = {"running_mean", "running_var", "num_batches_tracked", "moving_mean", "moving_variance"}
+
+
+def inspect_checkpoint(file: str | os.PathLike[str]) -> Diagnosis:
+    """Diagnoses every norm in `file`, in every set of weights that it holds."""
+    with open_checkpoint(file) as weights:
+        norms = _norms(weights)
+        if not norms:
+            raise ValueError(
+                f"{file} has {len(weights.tensors)} tensors and no running statistics. If its "
+                "model has batch norms, save `batch_stats` or the buffers with the parameters."
+            )
+        layers = [_read(path, leaves) for path, leaves in norms.items()]
+    faults = [_incomplete(layer) for layer in layers]
+    rows = diagnose_layers(layers).rows
+    return Diagnosis(
+        tuple(
+            dataclasses.replace(row, problems=(*row.problems, *fault))
+            for row, fault in zip(rows, faults, strict=True)
+        )
+    )
+
+
+def _norms(weights: Weights) -> dict[str, dict[str, Tensor]]:
+    layers = collections.defaultdict(dict)
+    for key, tensor in weights.tensors.items():
+        layers["/".join(key[:-1])][key[-1]] = tensor
+    return {
+        path: {_NAMES[name]: tensor for name, tensor in leaves.items() if name in _NAMES}
+        for path, leaves in layers.items()
+        if leaves.keys() & _TELLING or leaves.keys() >= {"mean", "var"}
+    }
+
+
+def _read(path: str, leaves: dict[str, Tensor]) -> Layer:
+    arrays = {name: tensor.read() for name, tensor in leaves.items()}
+    mean, var, scale, bias, count = map(arrays.get, _FIELDS)
+    return Layer(path, mean, var, scale, bias, count)
+
+
+def _incomplete(layer: Layer) -> list[Problem]:
+    if absent := [name for name in ("mean", "var") if name not in layer.arrays]:
+        return [Problem(layer.path, INCOMPLETE, f"no running {' or '.join(absent)}")]
+    if layer.mean.shape != layer.var.shape:
+        detail = f"mean has shape {layer.mean.shape} and var {layer.var.shape}"
+        return [Problem(layer.path, INCOMPLETE, detail)]
+    return []

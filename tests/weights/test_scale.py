@@ -1,0 +1,42 @@
+"""Memory stays under three times the checkpoint, and work grows linearly."""
+
+import contextlib
+import cProfile
+import pstats
+import sys
+
+import pytest
+
+import jbn
+from tests.weights import measure
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "extension", [".safetensors", ".npz", ".msgpack", pytest.param(".pt", marks=pytest.mark.peers)]
+)
+def test_peak_memory(tmp_path, extension, dtype):
+    if extension == ".pt":
+        pytest.importorskip("torch")
+    path = tmp_path / f"resnet50{extension}"
+    measure.write_resnet50(path, dtype)
+    assert 0.9 < measure.peak_over_file_size(path) < 3
+
+
+@pytest.mark.parametrize(
+    ("options", "refused"),
+    [({}, False), ({"where": "block*"}, False), ({"rename": {"": "a"}}, True)],
+)
+def test_ten_times_the_tensors_take_ten_times_the_calls(options, refused):
+    def calls(count):
+        source, target = measure.many_layers(count)
+        outcome = pytest.raises(jbn.TransferError) if refused else contextlib.nullcontext()
+        with cProfile.Profile() as profile, outcome:
+            jbn.transfer(source, target, **options)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # Fills the caches.
+    assert calls(10 * measure.RESNET50_NORMS) < 11 * calls(measure.RESNET50_NORMS)
