@@ -53,7 +53,9 @@ def diagnose_layers(layers: Iterable[Layer], model_arrays: Iterable[Any] = ()) -
     """Checks each layer. `model_arrays`, all of the model's, show where the layers should be."""
     layers = list(layers)
     home = home_of([*model_arrays] or [a for layer in layers for a in layer.arrays.values()])
-    return Diagnosis(tuple(_row(layer, home) for layer in layers))
+    rows = tuple(_row(layer, home) for layer in layers)
+    pairs = zip(layers, rows, strict=True)
+    return Diagnosis(rows, sum(given.batch is not None and r.drift is None for given, r in pairs))
 
 
 def home_of(arrays: Iterable[Any]) -> frozenset[Any] | None:

@@ -95,9 +95,11 @@ class Diagnosis:
 
     Attributes:
         rows: One for each layer.
+        unmeasured: The number of layers that the batch gave too little to compare with.
     """
 
     rows: tuple[Row, ...]
+    unmeasured: int = 0
 
     @property
     def problems(self) -> list[Problem]:
@@ -156,9 +158,9 @@ class Diagnosis:
     def _summary(self) -> str:
         problems, hit = len(self.problems), sum(bool(row.problems) for row in self.rows)
         layers = f"{len(self.rows)} layer{'s' * (len(self.rows) != 1)}"
-        if not problems:
-            return f"No problems in {layers}."
-        return f"{problems} problem{'s' * (problems != 1)} in {hit} of {layers}."
+        found = f"{problems} problem{'s' * (problems != 1)} in {hit} of {layers}."
+        note = f" Drift is unknown in {self.unmeasured}: too few finite values."
+        return (found if problems else f"No problems in {layers}.") + note * bool(self.unmeasured)
 
     def _by_kind(self) -> Iterator[tuple[str, list[str]]]:
         """Yields each kind found, with one line for all the layers that share a finding."""

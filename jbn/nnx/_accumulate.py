@@ -45,6 +45,8 @@ def accumulate(model: nnx.Module) -> Iterator[None]:
     """
     norms = updating_norms(Graph.of(model, "accumulate"), "accumulate").values()
     borrowed = [norm for norm in norms if not isinstance(norm, BatchNorm)]
+    # Flax 0.11 keeps the names of deleted variables in a set, which an outer scan would notice.
+    registers = [{k: v for k, v in vars(n).items() if isinstance(v, frozenset)} for n in norms]
     try:
         for norm in norms:
             adopt(norm)
@@ -59,9 +61,10 @@ def accumulate(model: nnx.Module) -> Iterator[None]:
             momentum = read(getattr(norm, "pooled_momentum", None))
             store(norm, _update(state_of(norm), pool_of(norm), momentum, norm.unbiased))
     finally:
-        for norm in norms:
+        for norm, register in zip(norms, registers, strict=True):
             for name in {*POOL, "pooled_momentum"} & vars(norm).keys():
                 delattr(norm, name)
+            vars(norm).update(register)
         for norm in borrowed:
             if isinstance(norm, BatchNorm) and not is_frozen(norm):
                 disown(norm)

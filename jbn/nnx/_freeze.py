@@ -7,7 +7,7 @@ from flax import nnx
 from jbn._core import layer
 from jbn._weights import paths
 from jbn.nnx._convert import adopt, check_convertible
-from jbn.nnx._graph import Graph
+from jbn.nnx._graph import REWRITERS, Graph
 from jbn.nnx._variables import Frozen, make_frozen, make_trainable, own_behaviour
 
 
@@ -23,7 +23,8 @@ def freeze(
 
     Frozen parameters become `jbn.nnx.Frozen`, which is not an `nnx.Param`. So **save
     `nnx.state(model)`**, not `nnx.state(model, nnx.Param)`; **freeze again after loading**; and
-    **build optimizers and views after freezing**.
+    **build optimizers and views after freezing**. Do not call it on an argument of `nnx.jit`:
+    Flax does not carry a change of type out of a transform.
 
     Args:
         model: Any NNX module. Its `nnx.BatchNorm` layers are converted where needed.
@@ -157,9 +158,13 @@ def _check_parameters(graph: Graph, parameters: dict[str, nnx.Variable]) -> None
                 f"{path!r} is a {type(variable).__name__}, which would lose its `{methods[0]}` as "
                 "a `jbn.nnx.Frozen`. Name it in `exclude`, and leave it out of your `wrt` filter."
             )
-        for above in ("", *paths.ancestors(path)):
-            if isinstance(graph.modules.get(above), nnx.bridge.ToNNX):
-                raise TypeError(
-                    f"{path!r} belongs to a linen module, which cannot read a `jbn.nnx.Frozen`. "
-                    "Freeze that module with `jbn.linen.freeze` before wrapping it in `ToNNX`."
-                )
+        if graph.wrapper_of(path, nnx.bridge.ToNNX) is not None:
+            raise TypeError(
+                f"{path!r} belongs to a linen module, which cannot read a `jbn.nnx.Frozen`. "
+                "Freeze that module with `jbn.linen.freeze` before wrapping it in `ToNNX`."
+            )
+        if (wrapper := graph.wrapper_of(path, REWRITERS)) is not None:
+            raise TypeError(
+                f"{path!r} is inside a {type(wrapper).__name__}, which normalizes only an "
+                "`nnx.Param`, so freezing it would change the output. Name it in `exclude`."
+            )

@@ -11,6 +11,11 @@ from jbn._weights import paths
 
 T = TypeVar("T")
 
+REWRITERS = tuple(
+    getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name)
+)
+"""Wrappers that rewrite the `nnx.Param`s of the layer inside them at each call."""
+
 
 @dataclasses.dataclass
 class Graph:
@@ -52,6 +57,11 @@ class Graph:
                         "variable: exclude both or neither."
                     )
         return chosen
+
+    def wrapper_of(self, path: str, kind: type | tuple[type, ...]) -> Any:
+        """Returns the outermost module of this kind that holds `path`, or `None`."""
+        above = (self.modules.get(name) for name in ("", *paths.ancestors(path)))
+        return next((module for module in above if isinstance(module, kind)), None)
 
     def foreign_statistics(self) -> dict[str, nnx.Variable]:
         """Returns the `BatchStat`s that belong to no `nnx.BatchNorm`."""

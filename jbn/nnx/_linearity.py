@@ -71,6 +71,8 @@ def _keeps_scale(eqn: Any, flags: list[bool]) -> bool:
             return flags == [True, False] and whole and after.ndim - 1 in numbers.offset_dims
         case "add" | "sub" | "concatenate":
             return all(flag or _is_zero(var) for var, flag in zip(eqn.invars, flags, strict=True))
+        case "stack":
+            return all(flags) and params["axis"] != after.ndim - 1
         case "mul":
             return sum(flags) == 1
         case "div":

@@ -24,7 +24,7 @@ from jbn.nnx._conv_norm import (
     is_real,
     kernel_can_take_scale,
 )
-from jbn.nnx._graph import Graph, copy_of, retype
+from jbn.nnx._graph import REWRITERS, Graph, copy_of, retype
 from jbn.nnx._layer import BatchNorm, has_custom_promotion, uses_running_statistics
 from jbn.nnx._variables import read
 
@@ -70,12 +70,15 @@ def find_pairs(model: nnx.Module, args: tuple, kwargs: dict) -> list[Pair]:
 
     jaxprs = list(_nested(jax.make_jaxpr(run)().jaxpr))
     calls = collections.Counter(_tagged(eqn) for jaxpr in jaxprs for eqn in jaxpr.eqns)
-    modules = Graph.of(model, "folded").modules
+    graph = Graph.of(model, "folded")
+    modules = graph.modules
+    rewritten = {id(m) for p, m in modules.items() if graph.wrapper_of(p, REWRITERS) is not None}
     return [
         Pair(conv, norm, notes[conv].dtype)
         for jaxpr in jaxprs
         for conv, norm in _sole_uses(jaxpr)
         if all(calls[path] == 1 and not notes[path].unfit for path in (conv, norm))
+        and id(modules[conv]) not in rewritten
         and _fit_together(modules[conv], modules[norm], notes[conv].kernel_ndim)
     ]
 

@@ -63,7 +63,9 @@ def recalibrate(
 
     graphdef, carried, fixed = nnx.split(survey_copy(model, norms), _CARRIED, ...)
     step = functools.partial(_step, graphdef, call or _call_model)
-    step = jax.jit(step) if call is None else step
+    # A jitted function cannot return mutable array references.
+    if call is None and not any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(carried)):
+        step = jax.jit(step)
     seen = 0
     for batch in batches:
         # Waiting for the last step keeps a fast generator from queueing batches on the device.
@@ -79,7 +81,7 @@ def recalibrate(
             "No norm got two finite values per channel from `batches`. Check the data, and that "
             "`call` runs the model that it is handed."
         )
-    states = [_replace(state_of(n), pools[path], seen, n.unbiased) for path, n in norms.items()]
+    states = [_replace(state_of(twins[p]), pools[p], seen, twins[p].unbiased) for p in norms]
     for norm, state in zip(norms.values(), jax.block_until_ready(states), strict=True):
         store(norm, state)
 
