@@ -1,0 +1,20 @@
+"""Batch normalization for Flax linen, and tools for whole models."""
+
+from jbn._weights.diagnosis_report import Diagnosis
+from jbn.linen._convert import convert, freeze
+from jbn.linen._layer import BatchNorm
+from jbn.linen._optimizer import skip_frozen
+from jbn.linen._pooling import accumulate, commit
+from jbn.linen._survey import diagnose, recalibrate
+
+__all__ = [
+    "BatchNorm",
+    "Diagnosis",
+    "accumulate",
+    "commit",
+    "convert",
+    "diagnose",
+    "freeze",
+    "recalibrate",
+    "skip_frozen",
+]

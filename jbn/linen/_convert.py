@@ -1,0 +1,81 @@
+"""`convert` and `freeze`."""
+
+from typing import Any, Literal
+
+from jbn._core import layer
+from jbn._weights import paths
+from jbn._weights.paths import Where
+from jbn.linen._rules import Request
+from jbn.linen._subclass import Model, with_request
+
+
+def convert(model: Model, where: Where = "*", **options: Any) -> Model:
+    """Returns a model whose `nn.BatchNorm` layers compute as `jbn.linen.BatchNorm` does.
+
+    The result is an instance of a subclass of the same name. It has the same variable tree, unless
+    the options are `momentum=None` or `track_running_stats=False`. `model` does not change.
+
+    Args:
+        model: Any linen module.
+        where: A glob such as `"Block_*/bn1"`, a list of globs, or a function from a variable's path
+            (without its collection) to a bool. A glob covers the subtree it names.
+        **options: Settings for those layers: any keyword that `jbn.linen.BatchNorm` adds to
+            Flax's, `momentum`, `epsilon`, `dtype`, `axis_name` or `axis_index_groups`.
+
+    Raises:
+        TypeError: An option is unknown.
+        ValueError: From `init` or `apply`, if a glob matches nothing or `where` covers no norm.
+    """
+    layer.check_convert_options(options)
+    settings = tuple((name, _hashable(options[name])) for name in sorted(options))
+    return with_request(model, Request("convert", _selection(where, "where"), options=settings))
+
+
+def freeze(
+    model: Model,
+    where: Where,
+    *,
+    exclude: Where | None = None,
+    params: bool | Literal["norms"] = True,
+    stats: bool = True,
+) -> Model:
+    """Returns a model in which part of `model` is frozen. The variable tree is the same.
+
+    Frozen parameters get zero gradients, at no cost under `jit`. Weight decay would still move
+    them, so wrap the optimizer with `skip_frozen`. Gradients pass through frozen layers to whatever
+    trains below. Calls add up; to freeze less, start again from the original model.
+
+    Args:
+        model: Any linen module. It does not change.
+        where: A glob such as `"Block_[01]"`, a list of globs, or a function from a variable's path
+            (without its collection) to a bool. A glob covers the subtree it names.
+        exclude: What to leave out of `where`, in the same form.
+        params: True: every parameter there. `"norms"`: only batch norms' scale and bias.
+        stats: The norms there use their running statistics and keep them, whatever
+            `use_running_average` says.
+
+    Raises:
+        ValueError: From `init`, `apply` or `bind`, if a glob matches nothing.
+
+    Example:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, jbn
+        >>> model = nn.Sequential([nn.BatchNorm(use_running_average=False), nn.Dense(1)])
+        >>> model = jbn.linen.freeze(model, "layers_0")
+        >>> x = jnp.array([[1.0], [3.0]])
+        >>> _, new = model.apply(model.init(jax.random.key(0), x), x, mutable=["batch_stats"])
+        >>> new["batch_stats"]["layers_0"]["mean"].tolist()
+        [0.0]
+    """
+    layer.check_freeze_options(params, stats)
+    exclude = None if exclude is None else _selection(exclude, "exclude")
+    request = Request("freeze", _selection(where, "where"), exclude, params, stats)
+    return with_request(model, request)
+
+
+def _selection(where: Where, argument: str) -> Where:
+    globs = paths.globs(where, argument)
+    return where if callable(where) or isinstance(where, str) else globs
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,200 @@
+"""Turning calls of Flax's BatchNorm into jbn's, inside the models that have rules."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax.core import Scope
+from flax.linen.module import InterceptorContext
+
+from jbn._weights import paths
+from jbn.linen import _layer, _rules
+from jbn.linen._pooling import Pool
+from jbn.linen._rules import STATS
+
+_STOCK_CALL = inspect.unwrap(nn.BatchNorm.__call__)
+_intercepting = contextvars.ContextVar("jbn_intercepting", default=False)
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    """Makes stock norms obey the rules at their scopes. Other models are not affected."""
+    if _intercepting.get():
+        yield
+        return
+    token = _intercepting.set(True)
+    try:
+        with nn.intercept_methods(_intercept):
+            yield
+    finally:
+        _intercepting.reset(token)
+
+
+class _RuledScope(Scope):
+    """A scope that keeps its flag's path true, and refuses to work where rules would be missed."""
+
+    def push(self, *args: Any, **kwargs: Any) -> Scope:
+        self._check_intercepting()
+        return enrol(super().push(*args, **kwargs))
+
+    def rewound(self, *args: Any, **kwargs: Any) -> Scope:
+        return enrol(super().rewound(*args, **kwargs))
+
+    def variable(self, col: str, *args: Any, **kwargs: Any) -> Any:
+        if col == STATS:
+            self._check_intercepting()
+        return super().variable(col, *args, **kwargs)
+
+    def _check_intercepting(self) -> None:
+        if not _intercepting.get():
+            raise RuntimeError(
+                f"The layer at {self.path_text!r} belongs to a frozen or converted model, and was "
+                "called in a way that would skip jbn. Call methods on the model, as in "
+                "`model.encode(x)` rather than `Net.encode(model, x)`, or use "
+                "`model.apply(variables, x, method=...)`."
+            )
+
+
+@functools.cache
+def _ruled(cls: type[Scope]) -> type[Scope]:
+    # Flax tries out `setup` on a subclass of its own, whose methods must stay.
+    return _RuledScope if cls is Scope else type(cls.__name__, (_RuledScope, cls), {})
+
+
+def enrol(scope: Scope, added: tuple[_rules.Anchor, ...] = ()) -> Scope:
+    """Makes `scope` one that follows rules, in place, and adds some."""
+    if not isinstance(scope, _RuledScope):
+        scope.__class__ = _ruled(type(scope))
+    _rules.add_anchors(scope, added)
+    return scope
+
+
+def held_modules(module: nn.Module) -> list[nn.Module]:
+    """Returns the bound descendants that `module` holds as attributes, alone or in containers."""
+    return [child for _, child in modules_in(vars(module)) if _descends(child, module)]
+
+
+def modules_in(tree: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+    """Yields the modules in a container, each with the name that linen would give it."""
+    if isinstance(tree, nn.Module):
+        yield "_".join(keys), tree
+    elif isinstance(tree, Mapping):  # JAX would sort the keys, which need not be comparable.
+        for key, value in tree.items():
+            yield from modules_in(value, (*keys, str(key)))
+    else:
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_module_or_mapping):
+            if _is_module_or_mapping(leaf):
+                inner = (jax.tree_util.keystr((key,), simple=True) for key in path)
+                yield from modules_in(leaf, (*keys, *inner))
+
+
+def _descends(child: nn.Module, module: nn.Module) -> bool:
+    if child.scope is None:
+        return False
+    scope = child.scope.parent
+    while scope is not None and scope != module.scope:
+        scope = scope.parent
+    return scope is not None or (child.parent is module and child.scope == module.scope)  # shared
+
+
+def _is_module_or_mapping(value: object) -> bool:
+    return isinstance(value, nn.Module | Mapping)
+
+
+def _intercept(
+    call: Callable[..., Any], args: Any, kwargs: Any, context: InterceptorContext
+) -> Any:
+    module = context.module
+    anchors = _rules.anchors(module.scope)
+    if not anchors:
+        return call(*args, **kwargs)
+    _enrol_lifted(module)
+    surveying = any(anchor.rule.request.tool in ("recalibrate", "diagnose") for anchor in anchors)
+    if surveying:
+        _turn_off_dropout(module)
+
+    method = context.orig_method
+    is_norm = isinstance(module, nn.BatchNorm)
+    if is_norm and isinstance(method, functools.partial) and method.func is _STOCK_CALL:
+        orders = _rules.orders_for(module)
+        _rules.record_norm(module, orders)
+        run = functools.partial(_layer.forward, module) if orders.converted else call
+        return run(*args, **kwargs)
+    if not is_norm:
+        _rules.record_other(module)
+    with _pool_hidden(module) if surveying and not is_norm else contextlib.nullcontext():
+        result = _call_foreign(call, args, kwargs, module)
+    if is_norm and context.method_name == "__call__":
+        _check_subclass(module)
+    return result
+
+
+def _enrol_lifted(module: nn.Module) -> None:
+    """A lifted transform makes plain scopes anew, for a module and for those it holds."""
+    if module.scope is not None and not isinstance(module.scope, _RuledScope):
+        enrol(module.scope)
+        for child in held_modules(module):
+            if _rules.anchors(child.scope):
+                _enrol_lifted(child)
+
+
+def _turn_off_dropout(module: nn.Module) -> None:
+    # A bound module is a clone that lives for one `apply`.
+    if isinstance(module, nn.Dropout):
+        object.__setattr__(module, "rate", 0.0)
+    elif isinstance(module, nn.MultiHeadDotProductAttention):
+        object.__setattr__(module, "dropout_rate", 0.0)
+
+
+@contextlib.contextmanager
+def _pool_hidden(module: nn.Module) -> Iterator[None]:
+    """Another kind of layer may have a `mean` and a `var` too, and cannot read a pool."""
+    pool = module.get_variable(STATS, "mean")
+    if not isinstance(pool, Pool):
+        yield
+        return
+    module.put_variable(STATS, "mean", pool.running)
+    yield
+    module.put_variable(STATS, "mean", pool)
+
+
+def _call_foreign(call: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module) -> Any:
+    """Runs a layer that jbn does not compute, and raises if it writes frozen statistics."""
+    before = _frozen_stats(module)
+    result = call(*args, **kwargs)
+    for name, value in before.items():
+        if module.get_variable(STATS, name) is not value:
+            raise TypeError(
+                f"{type(module).__name__} updates {paths.join((*module.path, name))!r} with code "
+                "of its own, which `freeze` cannot stop. Name it in `exclude`, or pass "
+                "`stats=False`."
+            )
+    return result
+
+
+def _frozen_stats(module: nn.Module) -> dict[str, Any]:
+    anchors = [a for a in _rules.anchors(module.scope) if a.rule.request.stats]
+    if not anchors or module.is_initializing() or not module.is_mutable_collection(STATS):
+        return {}
+    return {
+        name: value
+        for name, value in module.variables.get(STATS, {}).items()
+        if not isinstance(value, Mapping | Pool)
+        and any(a.selects(module.path, name) for a in anchors)
+    }
+
+
+def _check_subclass(norm: nn.BatchNorm) -> None:
+    """Raises if a norm that the rules cover has run without reaching Flax's or jbn's call."""
+    orders = _rules.orders_for(norm)
+    if orders.converted and orders.survey != "diagnose" and not _rules.was_recorded(norm):
+        raise TypeError(
+            f"{type(norm).__name__} at {paths.join(norm.path)!r} is a BatchNorm whose `__call__` "
+            "never reaches Flax's, so jbn cannot take it over. Have it call `super().__call__`, "
+            "or leave it out of `where`."
+        )

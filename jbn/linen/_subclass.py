@@ -1,0 +1,274 @@
+"""Models that carry rules: subclasses, made on demand, with the name and fields of the original.
+
+The name decides what linen calls a compact child, so the variable tree stays the same. The rules
+belong to the class, so they survive `clone`, `bind` and the lifted transforms.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import flax
+import flax.linen as nn
+import jax
+from flax.core import FrozenDict, Scope
+
+from jbn._weights import paths
+from jbn.linen import _rules
+from jbn.linen._intercept import enrol, held_modules, intercepting, modules_in
+from jbn.linen._rules import STATS, Anchor, Path, Request, Rule
+
+Model = TypeVar("Model", bound=nn.Module)
+Carried: TypeAlias = tuple[tuple[Rule, Path], ...]
+"""Rules, each with the path that it gives the module: empty, but for a child of its model."""
+
+_ENTRY_POINTS = ("__call__", "__getattr__", "__dir__")
+_CACHE_SIZE = 4096
+
+
+def with_request(model: Model, request: Request, *, shared: bool = True) -> Model:
+    """Returns a copy of `model` that also obeys `request`.
+
+    Equal requests share a rule, so that the models are equal too and `jax.jit` compiles one.
+    """
+    if not isinstance(model, nn.Module):
+        got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(
+            f"`model` must be an instance of `flax.linen.Module`; got {got}. "
+            "For an NNX model, use `jbn.nnx`."
+        )
+    if isinstance(model.parent, Scope):
+        raise ValueError(
+            f"`{request.tool}` was given a model that is bound to variables: call it before "
+            "`bind`, or on the first result of `model.unbind()`."
+        )
+    cls = _extend(type(model), request, (), shared)
+    if model.scope is None:
+        return cls(**_fields(model), parent=model.parent)
+    # A child that its parent has just made keeps its scope, and so its name.
+    _check_owns_fields(model, carried(cls)[-1][0])
+    return cls(**_fields(model), parent=model.scope)
+
+
+def carried(cls: type) -> Carried:
+    """Returns the rules of a class of model."""
+    return getattr(cls, "_jbn_rules", ())
+
+
+def _fields(module: nn.Module) -> dict[str, Any]:
+    fields = dataclasses.fields(module)
+    return {f.name: getattr(module, f.name) for f in fields if f.init and f.name != "parent"}
+
+
+def _original(cls: type) -> type:
+    return vars(cls).get("_jbn_original", cls)
+
+
+def _extend(cls: type, request: Request, prefix: Path, shared: bool = True) -> type:
+    try:
+        rule = _shared_rule(cls, request) if shared else Rule(request)
+    except TypeError:  # an option is an array, or a predicate cannot be hashed
+        rule = Rule(request)
+    return _subclass(_original(cls), (*carried(cls), (rule, prefix)))
+
+
+@functools.lru_cache(_CACHE_SIZE)
+def _shared_rule(cls: type, request: Request) -> Rule:
+    return Rule(request)
+
+
+def _unpickle(cls: type, requests: list[tuple[Request, Path]], fields: dict[str, Any]) -> nn.Module:
+    for request, prefix in requests:
+        cls = _extend(cls, request, prefix)
+    return cls(**fields, parent=None)
+
+
+@functools.lru_cache(_CACHE_SIZE)
+def _subclass(base: Any, rules: Carried) -> type:
+    def __post_init__(self: nn.Module) -> None:
+        born_bound = not vars(self).get("_jbn_made")  # an adopted module gets here twice
+        object.__setattr__(self, "_jbn_made", True)
+        with intercepting():
+            base.__post_init__(self)
+        if self.scope is not None:
+            _start(self, self.scope, born_bound)
+
+    def setup(self: nn.Module) -> None:
+        with intercepting():
+            base.setup(self)
+        _hand_down(self)
+
+    def init_with_output(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with intercepting():
+            output, variables = base.init_with_output(self, *args, **kwargs)
+        for rule in _own_rules(self):
+            # `init` may have been told to leave collections out.
+            if variables:
+                _check_globs(rule, variables)
+                _check_found_norms(rule, variables)
+        return output, variables
+
+    def apply(self: nn.Module, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        with intercepting():
+            result = base.apply(self, variables, *args, **kwargs)
+        for rule in _own_rules(self):
+            _check_globs(rule, variables)
+            _check_found_norms(rule, variables)
+        return result
+
+    def __reduce__(self: nn.Module) -> tuple[Any, ...]:
+        requests = [(rule.request, prefix) for rule, prefix in rules[len(carried(base)) :]]
+        return _unpickle, (base, requests, _fields(self))
+
+    overrides = (__post_init__, setup, init_with_output, apply, __reduce__)
+    namespace: dict[str, Any] = {name: _intercepted(f) for name, f in _methods(base).items()}
+    namespace |= {function.__name__: nn.nowrap(function) for function in overrides}
+    namespace |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    # Keyword-only fields can come in any order; `__init__` is put back below.
+    cls: Any = type(base)(base.__name__, (base,), namespace, kw_only=True)
+    cls.__init__, cls.__eq__, cls.__hash__ = base.__init__, base.__eq__, base.__hash__
+    cls._jbn_original, cls._jbn_rules = base, rules
+    return cls
+
+
+def _methods(cls: type) -> dict[str, Callable[..., Any]]:
+    """Returns the methods through which a caller can reach the layers of a model."""
+    fields = {field.name for field in dataclasses.fields(cls)}
+    methods = {}
+    for name in dir(cls):
+        value = inspect.getattr_static(cls, name)
+        ours = not name.startswith("__") and not hasattr(nn.Module, name) and name not in fields
+        if inspect.isfunction(value) and (ours or name in _ENTRY_POINTS):
+            methods[name] = value
+    return methods
+
+
+def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.scope is not None and not _rules.anchors(self.scope):
+            raise RuntimeError(
+                f"This frozen or converted {type(self).__name__} was moved into its parent's scope "
+                "by `nn.share_scope`, where its paths mean nothing. Freeze or convert the parent."
+            )
+        with intercepting():
+            return method(self, *args, **kwargs)
+
+    return nn.nowrap(wrapper)
+
+
+def _own_rules(module: nn.Module) -> list[Rule]:
+    return [rule for rule, prefix in carried(type(module)) if not prefix]
+
+
+def _start(module: nn.Module, scope: Scope, born_bound: bool) -> None:
+    """Puts the rules of a module's class in force at the scope that it has just been given."""
+    in_force = {anchor.rule for anchor in _rules.anchors(scope)}
+    # A copy that a model makes of itself or of a child is covered by the model's own paths.
+    is_copy = born_bound and isinstance(module.parent, nn.Module)
+    added = tuple(
+        Anchor(rule, prefix, scope.path)
+        for rule, prefix in carried(type(module))
+        if not (rule in in_force and (prefix or is_copy))
+    )
+    if isinstance(module.parent, nn.Module):
+        for anchor in added:
+            if not anchor.prefix:
+                _check_owns_fields(module, anchor.rule)
+    enrol(scope, added)
+    variables = scope.variables()
+    if not module.is_initializing() and any(variables.values()):
+        for anchor in added:
+            if not anchor.prefix and anchor.rule not in in_force:
+                _check_globs(anchor.rule, variables)
+    _stop_gradients(scope)
+    _hand_down(module)
+
+
+def _hand_down(module: nn.Module) -> None:
+    """Gives the children their share of the rules, since a caller can reach them directly."""
+    anchors = _rules.anchors(module.scope)
+    for child in held_modules(module):
+        scope = child.scope
+        assert scope is not None
+        inherited = _rules.anchors(scope)
+        enrol(scope, anchors)
+        share = tuple((a.rule, a.locate(scope.path)) for a in _rules.anchors(scope))
+        object.__setattr__(child, "__class__", _subclass(_original(type(child)), share))
+        if _rules.anchors(scope) != inherited:
+            _stop_gradients(scope)
+        _hand_down(child)
+
+
+def _stop_gradients(scope: Scope) -> None:
+    """Replaces the frozen parameters under `scope`, so that no way of reading one gets around."""
+    anchors = [a for a in _rules.anchors(scope) if a.rule.request.params is True]
+    if not anchors or not scope.variables().get("params"):
+        return
+
+    def stop(tree: Mapping[str, Any], path: Path) -> dict[str, Any]:
+        new = dict(tree)
+        for name, value in tree.items():
+            if isinstance(value, Mapping):
+                new[name] = stop(value, (*path, name))
+            elif any(anchor.selects(path, name) for anchor in anchors):
+                new[name] = jax.lax.stop_gradient(value)
+        return new
+
+    params = stop(scope.variables()["params"], scope.path)
+    if scope.is_mutable_collection("params"):
+        for name, value in params.items():
+            scope.put_variable("params", name, value)
+    else:
+        _collections(scope)["params"] = params
+
+
+def _collections(scope: Scope) -> Any:
+    """Returns the scope's own table of collections, which is not the caller's dict."""
+    table = scope.variables()
+    if isinstance(table, FrozenDict):
+        with flax.config.temp_flip_flag("return_frozendict", False):
+            table = scope.variables()
+    if table is not scope.variables() and not flax.config.flax_return_frozendict:
+        raise RuntimeError(f"`jbn.linen.freeze` does not work with flax {flax.__version__}.")
+    return table
+
+
+def _paths(variables: Mapping[str, Any], *collections: str) -> list[str]:
+    trees = [variables.get(name, {}) for name in collections or variables]
+    return [paths.join(path) for tree in trees for path in _rules.flatten(tree)]
+
+
+def _check_owns_fields(module: nn.Module, rule: Rule) -> None:
+    """Raises if a rule names a field whose variables linen keeps under another module."""
+    owned = {id(child) for child in held_modules(module)}
+    for name, value in modules_in(_fields(module)):
+        if value.scope is not None and id(value) not in owned and rule.selects(name):
+            raise ValueError(
+                f"`{rule.request.tool}` covers the field {name!r} of {type(module).__name__}, but "
+                f"its variables belong to an outer module, at {paths.join(value.path)!r}. Use the "
+                "tool on the outer module, or narrow `where`."
+            )
+
+
+def _check_globs(rule: Rule, variables: Mapping[str, Any]) -> None:
+    if rule.request.where != "*" or rule.request.exclude is not None:
+        paths.select(_paths(variables), rule.request.where, rule.request.exclude)
+
+
+def _check_found_norms(rule: Rule, variables: Mapping[str, Any]) -> None:
+    """Raises if a tool had nothing to do. Only a run can show a norm that keeps no statistics."""
+    request = rule.request
+    if request.tool not in ("convert", "freeze"):
+        return
+    if any(map(rule.selects, _paths(variables, *["params"] * (request.params is True), STATS))):
+        return
+    names = ("scale", "bias", "mean", "var")
+    norms = [path for path, facts in rule.layers.copy().items() if facts]
+    if not any(rule.selects(paths.join((*path, name))) for path in norms for name in names):
+        wanted = "parameter or batch norm" if request.params is True else "batch norm"
+        raise ValueError(
+            f"`{request.tool}` has nothing to do: `where={request.where!r}` covers no {wanted}."
+        )

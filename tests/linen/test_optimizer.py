@@ -1,0 +1,155 @@
+"""`skip_frozen`."""
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+
+from jbn.linen import convert, freeze, skip_frozen
+from tests.linen.nets import (
+    BATCH,
+    STATS,
+    Affine,
+    Block,
+    Compact,
+    Fields,
+    Setup,
+    changed,
+    everything,
+    filled,
+    flat,
+    normal,
+)
+
+TX = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01, weight_decay=0.1))
+
+
+def train(model, variables, tx, state, steps):
+    def step(carry, _):
+        variables, state = carry
+
+        def loss(params):
+            y, new = model.apply(variables | {"params": params}, BATCH, mutable=STATS)
+            return jnp.mean((y - normal(*y.shape, seed=4)) ** 2), new
+
+        (value, new), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
+        updates, state = tx.update(grads, state, variables["params"])
+        return (new | {"params": optax.apply_updates(variables["params"], updates)}, state), value
+
+    return jax.lax.scan(step, (variables, state), length=steps)
+
+
+def with_state(tx, params):
+    """The parameters for which the optimizer keeps moments."""
+    moments = flat(optax.tree_utils.tree_get(tx.init(params), "mu"))
+    return {path for path, moment in moments.items() if jax.tree.leaves(moment)}
+
+
+def test_100_adamw_steps_leave_the_frozen_part_bit_identical():
+    model, start = freeze(Compact(), "b"), filled(Compact(), BATCH)
+    start["params"]["b"]["BatchNorm_0"]["bias"][:2] = -0.0, 0.0
+    tx = skip_frozen(TX, model)
+    (end, _), losses = train(model, start, tx, tx.init(start["params"]), 100)
+    moved = changed(start["params"], end["params"])
+    assert (
+        moved
+        == with_state(tx, start["params"])
+        == {p for p in flat(start["params"]) if p[0] != "b"}
+    )
+    assert moved | changed(start["batch_stats"], end["batch_stats"]) == everything(
+        start, "a/", "c/", "head/"
+    )
+    assert losses[-1] < losses[0] / 2
+
+
+def test_frozen_parameters_have_no_say_in_clipping_and_do_not_decay():
+    params = {"a": {"scale": jnp.ones(1)}, "b": {"scale": jnp.ones(1)}}
+    model = freeze(Fields(nn.BatchNorm(), nn.BatchNorm()), "a")
+    grads = {"a": {"scale": jnp.full(1, jnp.nan)}, "b": {"scale": jnp.full(1, 0.5)}}
+    tx = skip_frozen(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.add_decayed_weights(1)), model
+    )
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    new = state.apply_gradients(grads=grads).params
+    assert (new["a"]["scale"].item(), new["b"]["scale"].item()) == (1, 2.5)
+
+
+def test_gradual_unfreezing_keeps_the_moments():
+    variables = filled(Compact(), BATCH)
+    first, second = freeze(Compact(), "[abc]"), freeze(Compact(), "[ab]")
+    tx = skip_frozen(TX, first)
+    (variables, old), _ = train(first, variables, tx, tx.init(variables["params"]), 5)
+
+    tx = skip_frozen(TX, second)
+    kept = dict(jax.tree.leaves_with_path(old))
+    state = jax.tree.map_with_path(lambda p, new: kept.get(p, new), tx.init(variables["params"]))
+
+    before, after = (optax.tree_utils.tree_get(s, "nu") for s in (old, state))
+    assert not changed(before["head"], after["head"]) and after["head"]["kernel"].all()
+    (end, _), _ = train(second, variables, tx, state, 5)
+    assert {path.split("/")[0] for path in changed(variables["params"], end["params"])} == {
+        "c",
+        "head",
+    }
+
+
+def test_a_frozen_child_of_an_ordinary_model():
+    model = Fields(freeze(Compact(), "*", exclude="head"), nn.Dense(1))
+    params = filled(model, BATCH)["params"]
+    assert with_state(skip_frozen(TX, model), params) == {
+        p for p in flat(params) if p.startswith(("a/head", "b/"))
+    }
+
+
+def test_boxed_parameters_extra_arguments_and_whole_variables():
+    boxed = nn.Dense(2, kernel_init=nn.with_partitioning(nn.initializers.ones, (None, "x")))
+    model = freeze(Fields(boxed, boxed.clone()), "a")
+    variables = filled(model, BATCH)
+    tx = skip_frozen(optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau()), model)
+    for tree in (variables, variables["params"]):
+        updates, _ = tx.update(tree, tx.init(tree), tree, value=1.0)
+        chex.assert_trees_all_equal_structs(updates, tree)
+        assert {path.split("/")[-2] for path, u in flat(updates).items() if u.any()} == {"b"}
+
+
+@pytest.mark.parametrize("model", [Setup(), Fields(Compact(), nn.LayerNorm())])
+def test_norms_are_known_by_type_or_by_linens_name_for_them(model):
+    params = filled(model, BATCH)["params"]
+    tx = skip_frozen(TX, freeze(model, ["*"], params="norms"))
+    assert with_state(tx, params) == {path for path in flat(params) if "BatchNorm" not in path}
+
+
+def test_a_layer_norm_is_never_silently_taken_for_a_batch_norm():
+    class Fresh(Affine):
+        """A class that no other test has run."""
+
+    variables, model = filled(Fresh(), BATCH), freeze(Fresh(), "*", params="norms")
+    params, expected = variables["params"], {"Dense_0/kernel", "second/scale", "second/bias"}
+    assert with_state(skip_frozen(TX, model, variables=variables), params) == expected
+
+    early = skip_frozen(TX, model)
+    with pytest.raises(ValueError, match=r"took 'second' for a batch norm.*variables=variables"):
+        train(model, variables, early, early.init(params), 1)
+    assert with_state(skip_frozen(TX, model), params) == expected
+
+
+def test_nothing_to_skip():
+    for model in (Block(), convert(Block()), freeze(Block(), "*", params=False)):
+        with pytest.raises(ValueError, match="no frozen parameters"):
+            skip_frozen(TX, model)
+    with pytest.raises(ValueError, match="Did you mean 'Dense_0'"):
+        skip_frozen(TX, freeze(Block(), "dense_0")).init(filled(Block(), BATCH)["params"])
+    with pytest.raises(TypeError, match="optax transformation, then a linen model"):
+        skip_frozen(freeze(Block(), "*"), TX)
+
+
+def test_an_inner_mask_still_applies():
+    params = jax.tree.map(np.ones_like, filled(Compact(), BATCH)["params"])
+    decay = optax.add_decayed_weights(1, jax.tree.map(lambda p: p.ndim > 1, params))
+    tx = skip_frozen(decay, freeze(Compact(), "[abc]"))
+    updates, _ = tx.update(jax.tree.map(np.zeros_like, params), tx.init(params), params)
+    assert {path for path, update in flat(updates).items() if update.any()} == {"head/kernel"}
