@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jbn._core.moments import Moments
 from jbn._weights.diagnosis_report import Diagnosis, Problem, Row
@@ -19,6 +20,7 @@ _STALE_SHARE = 0.25
 _STALE_OUTLIER = 10
 # Fewer values per channel say nothing about a variance.
 _MIN_COUNT = 4
+_NOTHING: Any = np.empty(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _row(layer: Layer, home: frozenset[Any] | None) -> Row:
             *_low_precision(layer, values),
             *_misplaced(layer, home),
         ]
-    mean, var = (values.get(name, np.empty(0)) for name in ("mean", "var"))
+    mean, var = (values.get(name, _NOTHING) for name in ("mean", "var"))
     means, variances = np.abs(mean[np.isfinite(mean)]), var.real[np.isfinite(var)]
     return Row(
         path=layer.path,
@@ -107,7 +109,7 @@ def _row(layer: Layer, home: frozenset[Any] | None) -> Row:
     )
 
 
-def _corrupt(values: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
+def _corrupt(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     bad = [
         f"{name} in {_share(~np.isfinite(value))}"
         for name, value in values.items()
@@ -122,21 +124,21 @@ def _corrupt(values: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _never_updated(values: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
+def _never_updated(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     # A step counter of 0 proves nothing: converted checkpoints often reset it.
     mean, var = values.get("mean"), values.get("var")
     if mean is not None and mean.size and np.all(mean == 0) and np.all(var == 1):
         yield "never_updated", "mean 0 and variance 1 in every channel"
 
 
-def _drift(layer: Layer, values: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _drift(layer: Layer, values: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each measurable channel's drift, and the drift beyond which it is stale.
 
     Drift is the hypotenuse of the shift of the mean, in standard deviations, and the logarithm of
     the ratio of the standard deviations: about the error of the normalized output.
     """
     if layer.batch is None or "mean" not in values:
-        return np.empty(0), np.empty(0)
+        return _NOTHING, _NOTHING
     mean, var = values["mean"].ravel(), values["var"].real.ravel()
     seen = Moments(*(_to_host(layer.path, leaf).ravel() for leaf in layer.batch))
     running, batch = var + layer.epsilon, seen.var + layer.epsilon
@@ -154,7 +156,7 @@ def _stale(drift: np.ndarray, limit: np.ndarray, frozen: bool) -> Iterator[tuple
         yield "stale", f"{_share(far)}, drift up to {drift.max():.3g}{note}"
 
 
-def _low_precision(layer: Layer, values: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
+def _low_precision(layer: Layer, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     stored = {name: a.dtype for name, a in layer.arrays.items() if name in ("mean", "var")}
     narrow = [
         f"{name} is stored as {dtype}"
@@ -182,8 +184,8 @@ def _misplaced(layer: Layer, home: frozenset[Any] | None) -> Iterator[tuple[str,
         yield "misplaced", f"{', '.join(strays)}; the model is on {_describe(home)}"
 
 
-def _to_host(name: str, array: Any) -> np.ndarray:
-    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+def _to_host(name: str, array: Any) -> Any:
+    if isinstance(array, Tracer | jax.ShapeDtypeStruct):
         raise TypeError(
             f"`diagnose` reads values, and {name!r} has none: call it outside `jit`, on a model "
             "that did not come from `eval_shape`."
@@ -197,7 +199,7 @@ def _to_host(name: str, array: Any) -> np.ndarray:
 
 
 def _devices(array: Any) -> frozenset[Any] | None:
-    is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    is_placed = isinstance(array, jax.Array) and not isinstance(array, Tracer)
     return frozenset(array.sharding.device_set) if is_placed else None
 
 

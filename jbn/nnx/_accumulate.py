@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,7 @@ def accumulate(model: nnx.Module) -> Iterator[None]:
                 disown(norm)
 
 
-def updating_norms(graph: Graph, tool: str) -> dict[str, nnx.BatchNorm]:
+def updating_norms(graph: Graph, tool: str) -> dict[str, Any]:
     """Returns the norms whose statistics training changes, if `tool` can handle them all."""
     for path in graph.foreign_statistics():
         if path.endswith(("mean", "var")):

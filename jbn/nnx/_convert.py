@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from jbn._core import layer
@@ -96,7 +97,7 @@ def disown(norm: nnx.BatchNorm) -> None:
 
 def _shard_like_channels(norm: nnx.BatchNorm) -> None:
     channels = read(norm.bias if norm.scale is None else norm.scale)
-    if not isinstance(channels, jax.Array) or isinstance(channels, jax.core.Tracer):
+    if not isinstance(channels, jax.Array) or isinstance(channels, Tracer):
         return
     if isinstance(channels.sharding, NamedSharding) and not channels.is_fully_replicated:
         for variable in (norm.mean, norm.var, getattr(norm, "count", None)):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.core import Tracer
 
 from jbn.nnx._conv_norm import fold_layers
 from jbn.nnx._graph import Graph, retype
@@ -113,7 +114,7 @@ def _fold(modules: dict[str, Any], pair: Pair) -> bool:
 
 
 def _survives(array: Array, dtype: Any) -> bool:
-    return isinstance(array, jax.core.Tracer) or bool(jnp.isfinite(array.astype(dtype)).all())
+    return isinstance(array, Tracer) or bool(jnp.isfinite(array.astype(dtype)).all())
 
 
 def _computes_its_value(variable: nnx.Variable) -> bool:

@@ -1,6 +1,6 @@
 """Taking parts of a model out of training, and putting them back."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from flax import nnx
 
@@ -132,7 +132,7 @@ def is_frozen(norm: nnx.BatchNorm) -> bool:
 
 def _parameters(
     graph: Graph, chosen: dict[str, nnx.Variable], params: bool | str
-) -> dict[str, nnx.Variable]:
+) -> dict[str, Any]:
     found = {p: v for p, v in chosen.items() if params and isinstance(v, nnx.Param | Frozen)}
     if params != "norms":
         return found
@@ -142,7 +142,7 @@ def _parameters(
     return {path: variable for path, variable in found.items() if id(variable) in affine}
 
 
-def _norms(graph: Graph, chosen: dict[str, nnx.Variable]) -> dict[str, nnx.BatchNorm]:
+def _norms(graph: Graph, chosen: dict[str, nnx.Variable]) -> dict[str, Any]:
     wanted = {id(variable) for variable in chosen.values()}
     return {
         path: norm

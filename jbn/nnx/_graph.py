@@ -22,7 +22,7 @@ class Graph:
     """Every path to every variable and module of a model. A tied one has several."""
 
     variables: dict[str, nnx.Variable]
-    modules: dict[str, nnx.Module]
+    modules: dict[str, Any]
 
     @classmethod
     def of(cls, model: Any, tool: str) -> "Graph":
@@ -37,9 +37,9 @@ class Graph:
             {path: node for path, node in nodes if isinstance(node, nnx.Module)},
         )
 
-    def layers(self, kind: type[T] | tuple[type[T], ...]) -> dict[str, T]:
+    def layers(self, kind: type) -> dict[str, Any]:
         """Returns each module of this kind once, under its first path."""
-        first: dict[int, tuple[str, T]] = {}
+        first: dict[int, tuple[str, Any]] = {}
         for path, module in self.modules.items():
             if isinstance(module, kind):
                 first.setdefault(id(module), (path, module))

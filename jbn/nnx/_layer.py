@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 import jbn
 from jbn._core import layer
+from jbn._core.checks import Scalar
 from jbn.nnx._variables import read, write
 
 _FLAX_DEFAULTS = {
@@ -132,8 +133,8 @@ class BatchNorm(nnx.BatchNorm):
         *,
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
-        momentum: ArrayLike | None = None,
-        renorm: tuple[ArrayLike, ArrayLike] | None = None,
+        momentum: Scalar | None = None,
+        renorm: tuple[Scalar, Scalar] | None = None,
     ) -> Array:
         """Returns `activation(normalize(x) * scale + bias + residual)`.
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 from flax import nnx
+from jax.core import Tracer
 
 A = TypeVar("A")
 
@@ -25,7 +26,7 @@ class Frozen(nnx.Variable[A]):
             return _stop_gradient(super().get_value(**kwargs))
 
     else:
-        value = property(  # pyright: ignore[reportAssignmentType]
+        value = property(  # pyright: ignore[reportIncompatibleMethodOverride]
             lambda self: _stop_gradient(nnx.Variable.value.__get__(self)),
             nnx.Variable.value.fset,
         )
@@ -103,6 +104,6 @@ def _set_metadata(variable: nnx.Variable, name: str, value: Any) -> None:
 
 def _stop_gradient(value: Any) -> Any:
     def stop(leaf: Any) -> Any:
-        return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+        return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
 
     return jax.tree.map(stop, value)

@@ -42,7 +42,9 @@ def in_an_outer_scan(model, xs):
     steps(model, xs[None])
 
 
-@pytest.mark.parametrize("run", [eagerly, around_jit, scanned, in_an_outer_scan])
+@pytest.mark.parametrize(
+    "run", [eagerly, around_jit, scanned, pytest.param(in_an_outer_scan, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "cls", [nnx.BatchNorm, pytest.param(jbn.nnx.BatchNorm, marks=pytest.mark.slow)]
 )

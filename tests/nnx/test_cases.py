@@ -33,6 +33,7 @@ def test_backward_with_fixed_statistics():
     close(gradients(layer, X), (np.array([0.5, -1, 0.25, 1.5]), 7))
 
 
+@pytest.mark.slow
 def test_large_mean():
     layer, signs = norm(momentum=0.0), np.resize([1.0, -1.0], (64, 1))
     close((layer(10000 + signs), layer.var[...]), (signs, 1))
@@ -69,6 +70,7 @@ def test_one_value_per_channel_warns_and_is_skipped():
 
 
 @pytest.mark.parametrize(("x", "mask"), [(X[:0], None), (X, np.zeros((4, 1), bool))])
+@pytest.mark.slow
 def test_nothing_counted_changes_nothing(x, mask):
     layer = with_stats(2, 3)
     before = arrays(layer)
@@ -76,12 +78,14 @@ def test_nothing_counted_changes_nothing(x, mask):
     assert not changed(before, layer)
 
 
+@pytest.mark.slow
 def test_nan_in_the_padding():
     x = jnp.array([[1], [2], [3], [6], [np.nan], [np.nan]])
     expected = np.array([0.8877, -1.0595, -0.0668, 0.2386, 0, 0]), 4.8107
     close(gradients(norm(), x, mask=np.isfinite(x)), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_uneven_and_empty_shards():
     mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
 
@@ -102,7 +106,7 @@ def test_running_statistics_are_not_narrowed():
     close(layer(np.float16([[-300], [300]])), np.array([[-1], [1]]), 0)
 
 
-@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stored", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_average_does_not_stall_in_bfloat16(stored):
     layer = norm(momentum=0.99, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
     nnx.update(layer, jax.tree.map(lambda a: a.astype(stored), nnx.state(layer, nnx.BatchStat)))
@@ -118,6 +122,7 @@ def test_pytorch_conventions():
     close(stats(layer), (0.3, 1.36667))
 
 
+@pytest.mark.slow
 def test_second_derivative():
     def g(t):
         return (W * norm()(X + t * jnp.array([[1], [0], [-1], [2]]))).sum()

@@ -242,18 +242,12 @@ def losses(model):
     return np.asarray(train((model, optimizer), xs)[1])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance", "names"),
-    [
-        ("float32", 2e-5, [None]),
-        pytest.param("float32", 2e-5, list(table.IMPLEMENTATIONS), marks=slow),
-        pytest.param("bfloat16", 0.03, list(table.IMPLEMENTATIONS), marks=slow),
-    ],
-)
-def test_200_training_steps_match(dtype, tolerance, names):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.03)])
+@slow
+def test_200_training_steps_match(dtype, tolerance):
     expected = losses(Net(nnx.BatchNorm, dtype=dtype))
     assert expected[-10:].mean() < expected[0] / 3
-    for name in names:
+    for name in table.IMPLEMENTATIONS:
         actual = losses(Net(jbn.nnx.BatchNorm, dtype=dtype, implementation=name))
         np.testing.assert_allclose(actual, expected, rtol=tolerance)
 
