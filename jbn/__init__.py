@@ -7,6 +7,7 @@ from jbn._core.batch_norm import DegenerateBatchWarning, batch_norm
 from jbn._core.fold import fold
 from jbn._core.moments import Moments, merge_moments, moments
 from jbn._core.placement import PlacementError, assert_placement
+from jbn._core.recompute import keep_norm_inputs
 from jbn._core.state import State, init_state, sync_state, update_state
 from jbn._weights.export import to_torch
 from jbn._weights.peers import norm_settings
@@ -31,6 +32,7 @@ __all__ = [
     "batch_norm",
     "fold",
     "init_state",
+    "keep_norm_inputs",
     "merge_moments",
     "moments",
     "norm_settings",

@@ -1,9 +1,8 @@
 """The public `batch_norm`: its arguments are checked once, then handed on."""
 
-import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike

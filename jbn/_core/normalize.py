@@ -11,6 +11,7 @@ from jax import Array, lax
 from jbn._core import meshes
 from jbn._core.collectives import Peers, pool_peers
 from jbn._core.moments import as_moments
+from jbn._core.recompute import worth_keeping
 from jbn._core.rules import Affine, affine
 from jbn._core.state import State, Weights, advance
 from jbn._core.summary import Summary, pool, summarize
@@ -83,7 +84,7 @@ def _grouped_layout(layout: Layout, groups: Any) -> Layout:
 
 def _normalize(plan: Plan, inputs: Inputs) -> tuple[Array, State | None]:
     output, dtype = plan.output, plan.dtype
-    x, residual, mask = inputs.x, inputs.residual, inputs.mask
+    x, residual, mask = worth_keeping(inputs.x), inputs.residual, inputs.mask
     state = lax.stop_gradient(inputs.state)
     shape = output.layout.vector_shape(x.shape)
     if plan.ghost_size:

@@ -11,7 +11,6 @@ arithmetic's dtype and only receives the gradient, so that the two rules' shares
 cancel, are added before they are rounded to half precision.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -54,8 +53,10 @@ def _counted(value: Array, mask: Array | None) -> Array:
 def _sums(
     kernel: Kernel, layout: Layout, x: Array, wide: Array, anchor: Array, mask: Array | None
 ) -> tuple[Array, Array]:
-    deviation = _counted(x.astype(wide.dtype) - anchor, mask)
-    return kernel.total(deviation, layout), kernel.total(squared(deviation), layout)
+    x = x.astype(wide.dtype)
+    # XLA:CPU fuses a term into its sum only if no other shares it, down to the anchor's broadcast.
+    first, second = (_counted(x - own, mask) for own in kernel.fence((anchor, anchor)))
+    return kernel.total(first, layout), kernel.total(squared(second), layout)
 
 
 def _sums_forward(
@@ -67,7 +68,7 @@ def _sums_forward(
 def _sums_backward(kernel: Kernel, _: Layout, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     x, anchor, mask = saved
     # The fence keeps XLA from storing the forward pass's float32 deviations for reuse here.
-    x, anchor, (d_sum, d_squares) = kernel.fence((x, anchor, cotangents))
+    anchor, (d_sum, d_squares) = kernel.fence((anchor, cotangents))
     deviation = _counted(x.astype(anchor.dtype) - anchor, mask)
     return None, _counted(d_sum + 2 * d_squares * deviation, mask), None, None
 
@@ -130,11 +131,11 @@ def affine(
     mask: Array | None,
 ) -> Array:
     """`activation((x - anchor) * gain + shift + residual)`. The anchor gets no gradient."""
-    # Stacked, the two vectors' gradients cross devices in one collective.
-    x, wide, anchor, pair, residual, mask = _varying_alike(
-        x, wide, anchor, jnp.stack([gain, shift]), residual, mask
-    )
-    operands = _Operands(x, anchor, pair[0], pair[1], residual, mask)
+    if varying_axes(x) - (varying_axes(gain) | varying_axes(shift)):
+        # Stacked, the two vectors' gradients cross devices in one collective.
+        gain, shift = make_varying(jnp.stack([gain, shift]), varying_axes(x))
+    *arrays, wide = _varying_alike(x, anchor, gain, shift, residual, mask, wide)
+    operands = _Operands(*arrays)
     if settings.kernel.custom_vjp:
         return _affine_with_rule(settings, operands, wide)
     return _affine(settings, operands._replace(x=wide), wide)
@@ -161,22 +162,28 @@ def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Ar
 def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands, Array]:
     kernel, layout, activation = settings.kernel, settings.layout, settings.activation
 
-    def reread() -> tuple[_Operands, Array]:
-        """The operands and dz, sharing no float32 intermediate with an earlier pass."""
-        (operands, gate), dz = saved, dy
-        dz, anchor, gain, shift = kernel.fence((dz, operands.anchor, operands.gain, operands.shift))
-        operands = operands._replace(anchor=anchor, gain=gain, shift=shift)
-        dz = dz.astype(gain.dtype)
-        if gate is not None:
-            return operands, jnp.where(kernel.load_gate(gate, dz.shape), dz, 0)
-        if activation:
-            return operands, activation.chain(activation.slope(operands.before_activation()), dz)
-        return operands, dz
+    operands, gate = saved
+    # Each pass below gets its own copy of the vectors. XLA would otherwise store what the passes
+    # have in common, with each other or with the forward pass: up to 3 more passes in bfloat16.
+    vectors = operands.anchor, operands.gain, operands.shift
+    for_sums, for_dx, anchor = kernel.fence((vectors, vectors, operands.anchor))
+    dy = kernel.fence(dy)
 
-    operands, dz = reread()
-    d_gain = kernel.total(dz * operands.deviation(), layout)
+    def before_activation(vectors: tuple[Array, Array, Array]) -> tuple[_Operands, Array]:
+        own = _Operands(operands.x, *vectors, operands.residual, operands.mask)
+        dz = dy.astype(own.gain.dtype)
+        if activation is None:
+            return own, dz
+        if gate is None:
+            return own, activation.chain(activation.slope(own.before_activation()), dz)
+        return own, activation.chain(kernel.load_gate(gate, dz.shape), dz)
+
+    own, dz = before_activation(for_sums)
+    d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)
     d_shift = kernel.total(dz, layout)
-    dx = operands.unread(operands.x, dz * operands.gain)
+
+    own, dz = before_activation(for_dx)
+    dx = own.unread(own.x, dz * own.gain)
     residual = operands.residual
     d_residual = None if residual is None else operands.unread(residual, dz).astype(residual.dtype)
     return _Operands(None, None, d_gain, d_shift, d_residual, None), dx

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbn._core.recompute import worth_keeping
 from jbn._core.rules import deviation_sums, squared
 from jbn._kernels.anchor import counted
 from jbn._kernels.kernel import Kernel
@@ -29,6 +30,16 @@ class Summary(NamedTuple):
         return self.anchor + self.offset
 
 
+def _settled(estimate: Array) -> Array:
+    """An anchor that is the same number wherever it is used.
+
+    Compilers contract `x - total * (1 / n)` to a fused multiply-add in some kernels and not in
+    others, and these then disagree by the rounding of a large mean. A select in between stops that.
+    """
+    estimate = lax.stop_gradient(estimate)
+    return jnp.where(jnp.isfinite(estimate), estimate, 0)
+
+
 def _from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Summary:
     divisor = jnp.where(count == 0, 1, count)
     offset = total / divisor.astype(total.dtype)
@@ -39,8 +50,8 @@ def _from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Sum
 
 def summarize(kernel: Kernel, layout: Layout, x: Array, wide: Array, mask: Array | None) -> Summary:
     """The statistics of `x` on this device, in the dtype of `wide` (see `rules`)."""
-    anchor = kernel.anchor(lax.stop_gradient(x), mask, layout, wide.dtype)
-    total, squares = deviation_sums(kernel, layout, x, wide, anchor, mask)
+    anchor = worth_keeping(_settled(kernel.anchor(lax.stop_gradient(x), mask, layout, wide.dtype)))
+    total, squares = worth_keeping(deviation_sums(kernel, layout, x, wide, anchor, mask))
     if mask is None:
         count = jnp.asarray(layout.count(x.shape), squares.dtype)
     else:
@@ -60,7 +71,7 @@ def pool(parts: Summary) -> Summary:
     parts = Summary(*(jnp.where(parts.count == 0, 0, leaf) for leaf in parts))
     weight = parts.count.astype(parts.anchor.dtype)
     count, total = _totals(parts.count, weight * parts.mean)
-    anchor = lax.stop_gradient(total / jnp.where(count == 0, 1, count).astype(total.dtype))
+    anchor = _settled(total / jnp.where(count == 0, 1, count).astype(total.dtype))
     deviation = jnp.where(parts.count == 0, 0, parts.anchor - anchor[None] + parts.offset)
     sums = _totals(weight * deviation, parts.count * (parts.var + squared(deviation)))
     return _from_sums(count, anchor, *sums)

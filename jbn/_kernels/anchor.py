@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn._kernels.layout import Layout, longest_run
+from jbn._kernels.layout import Layout, in_segments, longest_run
 
-SAMPLE_ONE_IN = 64
+_ONE_IN = 64
 _FEWEST_SAMPLES = 64
 
 
@@ -34,15 +34,37 @@ def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array
 
 
 def sampled_mean(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
-    """The mean of the middle rows of each run, which saves most of a pass over `x`."""
+    """The mean of about one value in 64, which saves most of a pass over `x`."""
     run = longest_run(x.shape, layout)
-    # A fixed sample might hold no counted value, so a mask takes the whole pass.
-    if mask is not None or run is None or x.size == 0:
+    if run is None or x.size == 0:
         return full_mean(x, mask, layout, dtype)
     count = layout.count(x.shape)
-    runs = count // run.length if isinstance(count, int) else _FEWEST_SAMPLES
-    rows = max(math.ceil(run.length / SAMPLE_ONE_IN), math.ceil(_FEWEST_SAMPLES / runs))
-    rows = min(rows, run.length)
-    first = (run.length - rows) // 2
-    sample = lax.slice_in_dim(run.cut(x, run.length), first, first + rows, axis=run.row_axis)
-    return sample.astype(dtype).mean(run.reduced_axes(layout)).reshape(layout.vector_shape(x.shape))
+    one_in = min(count // _FEWEST_SAMPLES, _ONE_IN) if isinstance(count, int) else _ONE_IN
+    one_in = max(min(one_in, run.length), 1)
+    rows, axes = run.cut(x), run.reduced_axes(layout)
+    if mask is None:
+        taken = math.ceil(run.length / one_in)
+        first = (run.length - taken) // 2
+        sample = lax.slice_in_dim(rows, first, first + taken, axis=run.row_axis)
+        mean = sample.astype(dtype).mean(axes)
+    else:
+        sizes = [x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape)]
+        mask = run.cut(jnp.broadcast_to(mask, sizes))
+        index, weight = _first_counted(mask, run.row_axis, one_in)
+        sample = jnp.take_along_axis(rows, index, run.row_axis, mode="promise_in_bounds")
+        weight = weight.astype(dtype)
+        total = weight.sum(axes)
+        mean = jnp.where(weight == 0, 0, weight * sample.astype(dtype)).sum(axes)
+        mean /= jnp.where(total == 0, 1, total)
+    return mean.reshape(layout.vector_shape(x.shape))
+
+
+def _first_counted(mask: Array, axis: int, segment: int) -> tuple[Array, Array]:
+    """For each segment along `axis`: its first counted row, and how many rows it counts.
+
+    Fixed positions would not do under a mask, since all of them may be padding.
+    """
+    mask = in_segments(mask, axis, segment)
+    within = lax.argmax(mask, axis + 1, jnp.int32)
+    starts = segment * lax.broadcasted_iota(jnp.int32, within.shape, axis)
+    return starts + within, mask.sum(axis + 1, dtype=jnp.int32)

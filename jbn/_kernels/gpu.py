@@ -10,12 +10,14 @@ from jax import Array, lax
 from jbn._kernels import portable
 from jbn._kernels.anchor import sampled_mean
 from jbn._kernels.kernel import Kernel
-from jbn._kernels.layout import Layout, Shape, longest_run
+from jbn._kernels.layout import Layout, Shape, in_segments, longest_run
 
 # XLA splits a longer reduction again, and then no longer fuses its operands into it.
 _MOST_ROWS = 448
 # The partial sums of shorter blocks cost more traffic than blocking saves.
 _FEWEST_ROWS = 32
+# With fewer partial sums to compute side by side, XLA stores relu's mask in a pass of its own.
+_FEWEST_PARTIALS = 2**16
 
 
 def _trusted(layout: Layout) -> Layout:
@@ -29,17 +31,23 @@ def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
     return lax.optimization_barrier(sampled_mean(x, mask, _trusted(layout), dtype))
 
 
-def _block_rows(length: int) -> int | None:
-    return next((n for n in range(_MOST_ROWS, _FEWEST_ROWS - 1, -1) if length % n == 0), None)
+def _block_rows(length: int, size: Any) -> int:
+    """The longest block that leaves enough partial sums. It divides `length` where one can."""
+    most = size // _FEWEST_PARTIALS if isinstance(size, int) else _MOST_ROWS
+    most = min(max(most, 2 * _FEWEST_ROWS), _MOST_ROWS)
+    even = math.ceil(length / math.ceil(length / most))
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), even)
 
 
 def _total(term: Array, layout: Layout) -> Array:
     run = longest_run(term.shape, _trusted(layout))
-    rows = run and _block_rows(run.length)
-    if not run or not rows:
+    # XLA reduces the innermost axis well by itself.
+    if run is None or run.length < _FEWEST_ROWS or run.stop == term.ndim:
         return portable.KERNEL.total(term, layout)
+    rows = _block_rows(run.length, term.size)
+    blocks = in_segments(run.cut(term), run.row_axis, rows)
     # Without the barrier, XLA merges the two stages into one long reduction.
-    partial = lax.optimization_barrier(run.cut(term, rows).sum(run.row_axis, keepdims=True))
+    partial = lax.optimization_barrier(blocks.sum(run.row_axis + 1))
     return partial.sum(run.reduced_axes(layout)).reshape(layout.vector_shape(term.shape))
 
 
@@ -47,11 +55,20 @@ def _bit_values(rank: int) -> np.ndarray:
     return (1 << np.arange(8, dtype=np.uint8)).reshape((1,) * rank + (8,))
 
 
+def _packed(gate: Array, layout: Layout) -> Array:
+    """Eight values to a byte, along as few trailing axes as it takes to divide by eight."""
+    for start in reversed(range(gate.ndim)):
+        size, shards = math.prod(gate.shape[start:]), layout.shards[start]
+        if isinstance(size, int) and size % (8 * shards) == 0:
+            octets = gate.reshape(*gate.shape[:start], size // 8, 8)
+            return (octets.astype(jnp.uint8) * _bit_values(start + 1)).sum(-1, dtype=jnp.uint8)
+        if shards > 1:
+            break
+    return gate
+
+
 def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Array]:
-    *outer, last = gate.shape
-    if isinstance(last, int) and last % (8 * _trusted(layout).shards[-1]) == 0:
-        bits = gate.reshape(*outer, last // 8, 8) * _bit_values(gate.ndim)
-        gate = bits.sum(-1, dtype=jnp.uint8)
+    gate = _packed(gate, _trusted(layout))
     # Without the barrier on y, XLA recomputes this layer inside the next residual block.
     return lax.optimization_barrier((y, gate))
 

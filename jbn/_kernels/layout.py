@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 Shape = tuple[Any, ...]  # sizes are ints, or symbolic under jax.export
@@ -40,10 +41,10 @@ class Run(NamedTuple):
     stop: int
     length: int
 
-    def cut(self, x: Array, rows: int) -> Array:
-        """Replaces the run's axes by two: blocks, and `rows` rows in each."""
-        blocks = math.prod(x.shape[self.start : self.stop]) // rows
-        return x.reshape(*x.shape[: self.start], blocks, rows, *x.shape[self.stop :])
+    def cut(self, x: Array) -> Array:
+        """Replaces these axes by two: the runs, and the `length` rows of each."""
+        runs = math.prod(x.shape[self.start : self.stop]) // self.length
+        return x.reshape(*x.shape[: self.start], runs, self.length, *x.shape[self.stop :])
 
     @property
     def row_axis(self) -> int:
@@ -72,3 +73,11 @@ def longest_run(shape: Shape, layout: Layout) -> Run | None:
         if length > (best.length if best else 1):
             best = Run(start, last + 1, length)
     return best
+
+
+def in_segments(x: Array, axis: int, rows: int) -> Array:
+    """Splits `axis` into segments and their `rows` rows. Zeros fill up the last segment."""
+    segments = math.ceil(x.shape[axis] / rows)
+    if missing := segments * rows - x.shape[axis]:
+        x = jnp.pad(x, [(0, missing if a == axis else 0) for a in range(x.ndim)])
+    return x.reshape(*x.shape[:axis], segments, rows, *x.shape[axis + 1 :])

@@ -1,6 +1,6 @@
 """The form for CPU and TPU: plain sums, with every fusion left to the compiler."""
 
-from jax import Array
+from jax import Array, lax
 
 from jbn._kernels.anchor import sampled_mean
 from jbn._kernels.kernel import Kernel
@@ -14,7 +14,7 @@ def _total(term: Array, layout: Layout) -> Array:
 KERNEL = Kernel(
     anchor=sampled_mean,
     total=_total,
-    fence=lambda tree: tree,
+    fence=lax.optimization_barrier,
     save_gate=lambda y, gate, layout: (y, gate),
     load_gate=lambda saved, shape: saved,
 )
