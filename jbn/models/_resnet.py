@@ -1,0 +1,222 @@
+"""ResNet-18 and ResNet-50 (v1.5: the stride is on the 3x3 convolution)."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jbn._core import checks
+from jbn._core.recompute import keep_norm_inputs
+from jbn._weights.hub import resolve_weights
+from jbn._weights.transfer import transfer
+from jbn.models._small_maps import convolve
+from jbn.nnx import BatchNorm, conv_norm
+
+Weights = str | os.PathLike[str] | None
+
+# Before Flax 0.12, a plain list held submodules.
+_List: Callable[[list[Any]], Any] = getattr(nnx, "List", list)
+_KERNEL_INIT = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")
+_WIDTHS = (64, 128, 256, 512)
+
+
+class _Parts(NamedTuple):
+    """Makes the layers, with the settings that they all share."""
+
+    momentum: float | None
+    dtype: Any
+    rngs: nnx.Rngs
+
+    def conv(self, inputs: int, outputs: int, size: int, stride: int = 1) -> nnx.Conv:
+        return nnx.Conv(
+            inputs,
+            outputs,
+            (size, size),
+            stride,
+            padding=size // 2,
+            use_bias=False,
+            dtype=self.dtype,
+            kernel_init=_KERNEL_INIT,
+            conv_general_dilated=convolve,
+            rngs=self.rngs,
+        )
+
+    def norm(self, features: int, activation: str | None = "relu") -> BatchNorm:
+        return BatchNorm(
+            features,
+            momentum=self.momentum,
+            unbiased=True,
+            activation=activation,
+            dtype=self.dtype,
+            rngs=self.rngs,
+        )
+
+    def downsample(self, inputs: int, outputs: int, stride: int) -> Any:
+        if stride == 1 and inputs == outputs:
+            return None
+        return _List([self.conv(inputs, outputs, 1, stride), self.norm(outputs, None)])
+
+    def head(self, inputs: int, classes: int) -> nnx.Linear:
+        return nnx.Linear(inputs, classes, dtype=self.dtype, rngs=self.rngs)
+
+
+def _shortcut(downsample: Any, x: Array) -> Array:
+    return x if downsample is None else conv_norm(downsample[0], downsample[1], x)
+
+
+class _BasicBlock(nnx.Module):
+    expansion = 1
+
+    def __init__(self, parts: _Parts, inputs: int, width: int, stride: int) -> None:
+        self.conv1, self.bn1 = parts.conv(inputs, width, 3, stride), parts.norm(width)
+        self.conv2, self.bn2 = parts.conv(width, width, 3), parts.norm(width)
+        self.downsample = parts.downsample(inputs, width, stride)
+
+    def __call__(self, x: Array) -> Array:
+        h = conv_norm(self.conv1, self.bn1, x)
+        return conv_norm(self.conv2, self.bn2, h, residual=_shortcut(self.downsample, x))
+
+
+class _Bottleneck(nnx.Module):
+    expansion = 4
+
+    def __init__(self, parts: _Parts, inputs: int, width: int, stride: int) -> None:
+        outputs = width * self.expansion
+        self.conv1, self.bn1 = parts.conv(inputs, width, 1), parts.norm(width)
+        self.conv2, self.bn2 = parts.conv(width, width, 3, stride), parts.norm(width)
+        self.conv3, self.bn3 = parts.conv(width, outputs, 1), parts.norm(outputs)
+        self.downsample = parts.downsample(inputs, outputs, stride)
+
+    def __call__(self, x: Array) -> Array:
+        h = conv_norm(self.conv2, self.bn2, conv_norm(self.conv1, self.bn1, x))
+        return conv_norm(self.conv3, self.bn3, h, residual=_shortcut(self.downsample, x))
+
+
+def _stem(layers: Sequence[Any], x: Array) -> Array:
+    x = conv_norm(layers[0], layers[1], x)
+    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+
+
+def _stage(blocks: Sequence[Any], x: Array) -> Array:
+    for block in blocks:
+        x = block(x)
+    return x
+
+
+class ResNet(nnx.Module):
+    """What `resnet18` and `resnet50` return. Call it on images of shape (batch, height, width, 3).
+
+    Attributes:
+        recompute: Whether the backward pass recomputes each norm's output in place of keeping it.
+    """
+
+    def __init__(
+        self,
+        parts: _Parts,
+        block: type[_BasicBlock | _Bottleneck],
+        depths: Sequence[int],
+        num_classes: int,
+        recompute: bool,
+    ) -> None:
+        """Private: use `resnet18` or `resnet50`."""
+        self.recompute = recompute
+        channels = _WIDTHS[0]
+        self.conv1, self.bn1 = parts.conv(3, channels, 7, 2), parts.norm(channels)
+        stages = []
+        for width, depth in zip(_WIDTHS, depths, strict=True):
+            first = block(parts, channels, width, 2 if stages else 1)
+            channels = width * block.expansion
+            stages.append(
+                _List([first, *(block(parts, channels, width, 1) for _ in range(1, depth))])
+            )
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+        self.fc = parts.head(channels, num_classes)
+
+    def __call__(self, images: ArrayLike) -> Array:
+        """The logits."""
+        x = checks.array("images", images)
+        if x.ndim != 4 or x.shape[-1] != 3:
+            raise ValueError(
+                f"`images` has shape {x.shape}: expected (batch, height, width, 3). "
+                "For channels first, pass `images.transpose(0, 2, 3, 1)`."
+            )
+        stem, stage = _stem, _stage
+        if self.recompute:
+            stem, stage = (nnx.remat(f, policy=keep_norm_inputs) for f in (_stem, _stage))
+        x = stem((self.conv1, self.bn1), x)
+        for blocks in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(blocks, x)
+        return self.fc(x.mean((1, 2)))
+
+
+def _build(
+    block: type[_BasicBlock | _Bottleneck],
+    depths: Sequence[int],
+    num_classes: int,
+    weights: Weights,
+    parts: _Parts,
+    recompute: bool,
+) -> ResNet:
+    if (checks.integer(num_classes) or 0) < 1:
+        raise ValueError(f"`num_classes` is {num_classes!r}: expected an int from 1 up.")
+    if not isinstance(parts.rngs, nnx.Rngs):
+        raise TypeError(f"`rngs` is {checks.describe(parts.rngs)}: pass `rngs=nnx.Rngs(0)`.")
+    if weights is None:
+        return ResNet(parts, block, depths, num_classes, recompute)
+
+    file = resolve_weights(weights)
+    # Drawing random weights only to overwrite them would take seconds.
+    model = nnx.eval_shape(
+        lambda: ResNet(parts._replace(rngs=nnx.Rngs(0)), block, depths, num_classes, recompute)
+    )
+    model.fc = parts.head(model.fc.in_features, num_classes)
+    model, _ = transfer(file, model, where=lambda path: not path.startswith("fc/"))
+    with_head, report = transfer(file, model, strict=False)
+    if not report.mismatched:
+        # Either the head fitted, or it is absent and a strict copy says so.
+        model = transfer(file, model)[0] if report.missing or report.unexpected else with_head
+    model.eval()
+    return model
+
+
+def resnet18(
+    num_classes: int = 1000,
+    *,
+    weights: Weights = None,
+    momentum: float | None = 0.9,
+    dtype: DTypeLike | None = None,
+    recompute: bool = False,
+    rngs: nnx.Rngs,
+) -> ResNet:
+    """ResNet-18. Like PyTorch's, its norms store the unbiased variance.
+
+    Args:
+        num_classes: The width of `fc`. If that of `weights` differs, `fc` is initialized afresh.
+        weights: A Hugging Face id such as `"timm/resnet18.a1_in1k"`, or a file. With weights, the
+            model comes back in eval mode.
+        momentum: Of the running statistics.
+        dtype: Of the activations. Parameters and statistics stay in float32.
+        recompute: Train in less memory, by recomputing each norm's output in the backward pass.
+        rngs: For whatever is initialized at random.
+    """
+    parts = _Parts(momentum, dtype, rngs)
+    return _build(_BasicBlock, (2, 2, 2, 2), num_classes, weights, parts, recompute)
+
+
+def resnet50(
+    num_classes: int = 1000,
+    *,
+    weights: Weights = None,
+    momentum: float | None = 0.9,
+    dtype: DTypeLike | None = None,
+    recompute: bool = False,
+    rngs: nnx.Rngs,
+) -> ResNet:
+    """ResNet-50, with the arguments of `resnet18`. Try `weights="timm/resnet50.a1_in1k"`."""
+    parts = _Parts(momentum, dtype, rngs)
+    return _build(_Bottleneck, (3, 4, 6, 3), num_classes, weights, parts, recompute)

@@ -1,0 +1,129 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import save_file
+
+import jbn
+from jbn.models._small_maps import convolve
+from tests.support import assert_close
+
+EARLY = ["conv1", "bn1", "layer1", "layer2"]
+IMAGES = np.random.default_rng(0).normal(size=(4, 32, 32, 3)).astype(np.float32)
+
+
+def abstract(make, **options):
+    return nnx.eval_shape(lambda: make(rngs=nnx.Rngs(0), **options))
+
+
+def by_path(model, *kinds):
+    flat = nnx.to_flat_state(nnx.state(model, *kinds))
+    return {"/".join(map(str, path)): jax.tree.leaves(v)[0] for path, v in flat}
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    """A ResNet-18 with 7 classes, as PyTorch would store it."""
+    rng, found = np.random.default_rng(0), {}
+    names = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+    for path, leaf in by_path(abstract(jbn.models.resnet18, num_classes=7)).items():
+        *layer, name = path.split("/")
+        values = rng.random(leaf.shape, np.float32) + 0.5
+        if name == "kernel":
+            values = (values - 1) * np.float32(3 / np.sqrt(np.prod(leaf.shape[:-1])))
+            values = np.ascontiguousarray(np.moveaxis(values, (-1, -2), (0, 1)))
+        found[".".join([*layer, names.get(name, name)])] = values
+    return found
+
+
+@pytest.fixture(scope="module")
+def file(tensors, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "resnet18.safetensors"
+    save_file(tensors, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("make", "parameters"), [(jbn.models.resnet18, 11_689_512), (jbn.models.resnet50, 25_557_032)]
+)
+def test_torchvisions_sizes_and_paths(make, parameters):
+    leaves = by_path(abstract(make), nnx.Param)
+    assert sum(leaf.size for leaf in leaves.values()) == parameters
+    assert {"layer1/0/conv1/kernel", "layer2/0/downsample/1/scale", "fc/bias"} <= set(leaves)
+
+
+def test_weights_load_in_eval_mode_and_another_width_gets_a_fresh_head(file, tensors):
+    same, other = (jbn.models.resnet18(n, weights=file, rngs=nnx.Rngs(0)) for n in (7, 3))
+    np.testing.assert_array_equal(same.fc.kernel[...], tensors["fc.weight"].T)
+    assert other.fc.kernel[...].shape == (512, 3) and other.fc.kernel[...].std() > 0
+    for model in (same, other):
+        np.testing.assert_array_equal(
+            model.layer4[1].bn2.var[...], tensors["layer4.1.bn2.running_var"]
+        )
+        assert model.bn1.use_running_average
+
+
+@pytest.mark.parametrize("lost", ["fc.", "layer3.0.conv1."])
+def test_incomplete_weights_are_refused(tensors, tmp_path, lost):
+    save_file(
+        {k: v for k, v in tensors.items() if not k.startswith(lost)}, tmp_path / "w.safetensors"
+    )
+    with pytest.raises(jbn.TransferError, match=lost.replace(".", "/")):
+        jbn.models.resnet18(7, weights=tmp_path / "w.safetensors", rngs=nnx.Rngs(0))
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="`num_classes`"):
+        jbn.models.resnet18("timm/resnet18.a1_in1k", rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"nnx\.Rngs\(0\)"):
+        jbn.models.resnet18(rngs=0)
+    with pytest.raises(ValueError, match="transpose"):
+        abstract(jbn.models.resnet18)(IMAGES.transpose(0, 3, 1, 2))
+
+
+def test_a_frozen_prefix_has_no_backward_pass():
+    model = abstract(jbn.models.resnet18)
+    jbn.nnx.freeze(model, EARLY)
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, rest, images):
+        fresh = jax.tree.map(lambda leaf: leaf, rest)  # variables that belong to this trace
+        return nnx.merge(graph, params, fresh)(images).sum()
+
+    images = jax.ShapeDtypeStruct((2, 96, 96, 3), jnp.float32)
+    text = jax.jit(jax.grad(loss)).lower(params, rest, images).compile().as_text()
+    # Ten convolutions train. Each has a gradient for its kernel, and eight have one for their
+    # input: the two that read layer2's output have none.
+    assert text.count(" convolution(") <= 20 + 10 + 8
+    backward = "\n".join(line for line in text.splitlines() if "transpose(jvp" in line)
+    assert "[2,6,6,256]" in backward
+    assert "[2,24,24,64]" not in backward and "[2,48,48,64]" not in backward
+
+
+@pytest.mark.slow
+def test_recomputing_changes_no_result(file):
+    def outcome(recompute):
+        model = jbn.models.resnet18(7, weights=file, recompute=recompute, rngs=nnx.Rngs(0))
+        model.train()
+        images = np.tile(IMAGES, (1, 2, 2, 1))
+        grads = nnx.jit(nnx.grad(lambda model: (model(images) ** 2).mean()))(model)
+        return jax.tree.leaves((grads, nnx.state(model, nnx.BatchStat)))
+
+    for got, want in zip(outcome(True), outcome(False), strict=True):
+        assert_close(got, np.asarray(want), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "stride"),
+    [((1, 1), 3, 1), ((2, 2), 3, 1), ((4, 3), 3, 2), ((4, 4), 1, 2), ((1, 7), 7, 2)],
+)
+def test_small_maps_convolve_like_xla(size, taps, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=s).astype(np.float32) for s in ((2, *size, 3), (taps, taps, 3, 5)))
+    options = dict(dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest")
+    settings = (stride, stride), [(taps // 2,) * 2] * 2
+    want = jax.lax.conv_general_dilated(x, kernel, *settings, **options)
+    assert_close(
+        jax.jit(lambda x, k: convolve(x, k, *settings, **options))(x, kernel), np.asarray(want)
+    )
