@@ -1,0 +1,39 @@
+"""What a measurement was taken with."""
+
+import contextlib
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+import jbn
+
+
+def versions() -> dict[str, str]:
+    """Those of Python, jbn, and the installed packages that matter to it."""
+    found = {"jbn": jbn.__version__, "python": platform.python_version()}
+    for name in (
+        "jax",
+        "jaxlib",
+        "jax-cuda12-plugin",
+        "jax-cuda13-plugin",
+        "flax",
+        "optax",
+        "torch",
+    ):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def hardware() -> str:
+    """The default device, by name."""
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return device.device_kind
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"

@@ -1,0 +1,201 @@
+"""Gradients of a whole ResNet-50, as jbn and as Flax compute them from the same arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+import jbn
+from jbn._bench.layers import EPSILON, MOMENTUM
+from jbn.models import resnet50
+from jbn.models._small_maps import convolve
+
+Arrays = dict[str, Any]  # by path, as in layer1/0/bn1/scale
+MODES = ("all trainable", "statistics fixed", "half frozen", "all frozen")
+_EARLY = ("conv1", "bn1", "layer1", "layer2")
+_DEPTHS = (3, 4, 6, 3)
+
+
+class Network(NamedTuple):
+    """One gradient of ResNet-50. With all frozen, the gradient is the input's."""
+
+    mode: str
+    batch: int
+    side: int
+    dtype: str
+
+    @property
+    def label(self) -> str:
+        """The case in a few words."""
+        return f"ResNet-50 {self.batch}x{self.side}x{self.side} {self.mode}"
+
+    def is_frozen(self, path: str) -> bool:
+        """Whether the layer at this path is frozen."""
+        early = path.partition("/")[0] in _EARLY
+        return self.mode == "all frozen" or (self.mode == "half frozen" and early)
+
+    def trains(self, path: str) -> bool:
+        """Whether the array at this path gets a gradient."""
+        if path == "images":
+            return self.mode == "all frozen"
+        return path.endswith(("kernel", "scale", "bias")) and not self.is_frozen(path)
+
+    def uses_batch(self, path: str) -> bool:
+        """Whether the norm at this path uses batch statistics."""
+        return self.mode != "statistics fixed" and not self.is_frozen(path)
+
+
+def _by_path(model: nnx.Module) -> Arrays:
+    return {"/".join(map(str, path)): v for path, v in nnx.to_flat_state(nnx.state(model))}
+
+
+def _abstract_model(network: Network, recompute: bool = False) -> Any:
+    dtype = jnp.dtype(network.dtype)
+    return nnx.eval_shape(lambda: resnet50(dtype=dtype, recompute=recompute, rngs=nnx.Rngs(0)))
+
+
+def shapes(network: Network) -> Arrays:
+    """The shapes and dtypes of `data`."""
+    size = (network.batch, network.side, network.side, 3)
+    leaves = {p: jax.tree.leaves(v)[0] for p, v in _by_path(_abstract_model(network)).items()}
+    return leaves | {"images": jax.ShapeDtypeStruct(size, jnp.dtype(network.dtype))}
+
+
+def data(network: Network) -> Arrays:
+    """Seeded weights and images. Small scales on the residual branches keep gradients tame."""
+    rng = np.random.default_rng(0)
+
+    def fill(path: str, spec: Any) -> Array:
+        if path == "images" or path.endswith("kernel"):
+            fan_in = 2 if path == "images" else np.prod(spec.shape[:-1])
+            values = rng.standard_normal(spec.shape, np.float32) * np.sqrt(2 / fan_in)
+        else:
+            value = 0.2 if path.endswith("bn3/scale") else path.endswith(("scale", "var"))
+            values = np.full(spec.shape, value, np.float32)
+        return jnp.asarray(values, spec.dtype)
+
+    return {path: fill(path, spec) for path, spec in shapes(network).items()}
+
+
+# (x, convolution's path, norm's path, stride, relu, residual) -> y
+Unit = Callable[[Any, str, str, int, bool, Any], Any]
+
+
+def stage(unit: Unit, index: int, x: Any) -> Any:
+    """The blocks of `layer1` to `layer4`, in any framework."""
+    for block in range(_DEPTHS[index - 1]):
+        at, stride = f"layer{index}/{block}/", 2 if block == 0 and index > 1 else 1
+        h = unit(x, at + "conv1", at + "bn1", 1, True, None)
+        h = unit(h, at + "conv2", at + "bn2", stride, True, None)
+        if block == 0:
+            x = unit(x, at + "downsample/0", at + "downsample/1", stride, False, None)
+        x = unit(h, at + "conv3", at + "bn3", 1, True, x)
+    return x
+
+
+def _convolve(x: Array, kernel: Array, stride: int) -> Array:
+    padding = [(kernel.shape[0] // 2,) * 2] * 2
+    layout = ("NHWC", "HWIO", "NHWC")
+    return convolve(x, kernel.astype(x.dtype), (stride,) * 2, padding, dimension_numbers=layout)
+
+
+def _flax_unit(network: Network, a: Arrays, new: Arrays, *call: Any) -> Array:
+    x, conv, norm, stride, relu, residual = call
+    module = linen.BatchNorm(not network.uses_batch(norm), -1, MOMENTUM, EPSILON, x.dtype)
+    variables = {
+        "params": {name: a[f"{norm}/{name}"] for name in ("scale", "bias")},
+        "batch_stats": {name: a[f"{norm}/{name}"] for name in ("mean", "var")},
+    }
+    h = checkpoint_name(_convolve(x, a[f"{conv}/kernel"], stride), "convolution")
+    y, updated = module.apply(variables, h, mutable="batch_stats")
+    if network.uses_batch(norm):
+        new |= {f"{norm}/{name}": value for name, value in updated["batch_stats"].items()}
+    y = y if residual is None else y + residual
+    return jax.nn.relu(y) if relu else y
+
+
+def _jbn_unit(network: Network, a: Arrays, new: Arrays, *call: Any) -> Array:
+    x, conv, norm, stride, relu, residual = call
+    kernel = a[f"{conv}/kernel"]
+    scale, bias, mean, var = (a[f"{norm}/{name}"] for name in ("scale", "bias", "mean", "var"))
+    state = jbn.State(mean, var, jnp.zeros_like(mean, jnp.int32))
+    options = {"residual": residual, "activation": "relu" if relu else None, "momentum": MOMENTUM}
+    if network.uses_batch(norm):
+        h = _convolve(x, kernel, stride)
+        y, state = jbn.batch_norm(h, scale, bias, state, training=True, **options)
+        new |= {f"{norm}/mean": state.mean, f"{norm}/var": state.var}
+        return y
+    kernel, bias = jbn.fold(kernel, None, scale, bias, state)
+    h, identity = _convolve(x, kernel, stride), jbn.init_state(bias.shape)
+    return jbn.batch_norm(h, None, bias, identity, training=False, epsilon=0, **options)[0]
+
+
+def _from_units(unit: Any, network: Network, a: Arrays, policy: Any = None) -> tuple[Array, Arrays]:
+    def part(index: int, a: Arrays, x: Array) -> tuple[Array, Arrays]:
+        new: Arrays = {}
+        bound = functools.partial(unit, network, a, new)
+        if index:
+            return stage(bound, index, x), new
+        x, padding = bound(x, "conv1", "bn1", 2, True, None), ((0, 0), (1, 1), (1, 1), (0, 0))
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding), new
+
+    run = jax.checkpoint(part, policy=policy, static_argnums=0) if policy else part
+    x, statistics = a["images"], {}
+    for index in range(len(_DEPTHS) + 1):
+        x, new = run(index, a, x)
+        statistics |= new
+    return x.mean((1, 2)) @ a["fc/kernel"].astype(x.dtype) + a["fc/bias"].astype(
+        x.dtype
+    ), statistics
+
+
+def _from_model(network: Network, recompute: bool) -> Callable[[Arrays], tuple[Array, Arrays]]:
+    model = _abstract_model(network, recompute)
+    if network.mode != "all trainable":
+        where = list(_EARLY) if network.mode == "half frozen" else "*"
+        jbn.nnx.freeze(model, where, params=network.mode != "statistics fixed")
+    graph, state = nnx.split(model)
+    order, structure = list(_by_path(model)), jax.tree.structure(state)
+
+    def forward(a: Arrays) -> tuple[Array, Arrays]:
+        model = nnx.merge(graph, jax.tree.unflatten(structure, [a[path] for path in order]))
+        logits = model(a["images"])
+        moved = (p for p in order if p.endswith(("mean", "var")) and network.uses_batch(p))
+        variables = _by_path(model)
+        return logits, {path: variables[path][...] for path in moved}
+
+    return forward
+
+
+def _gradient(network: Network, forward: Callable[[Arrays], Any]) -> Callable[[Arrays], Any]:
+    def step(a: Arrays) -> Any:
+        def loss(trained: Arrays) -> tuple[Array, Arrays]:
+            logits, statistics = forward(a | trained)
+            return -jax.nn.log_softmax(logits.astype(jnp.float32))[:, 0].mean(), statistics
+
+        trained = {path: array for path, array in a.items() if network.trains(path)}
+        (value, statistics), grads = jax.value_and_grad(loss, has_aux=True)(trained)
+        return value, statistics, grads
+
+    return step
+
+
+def candidates(network: Network) -> dict[str, Callable[[Arrays], Any]]:
+    """Functions from `data` to the loss, the new statistics and the gradients."""
+    flax = functools.partial(_from_units, _flax_unit, network)
+    forwards = {
+        "jbn": _from_model(network, recompute=False),
+        "jbn-functions": functools.partial(_from_units, _jbn_unit, network),
+        "flax": flax,
+    }
+    if network.mode == "all trainable":
+        policy = jax.checkpoint_policies.save_only_these_names("convolution")
+        forwards["jbn-recompute"] = _from_model(network, recompute=True)
+        forwards["flax-checkpoint"] = functools.partial(flax, policy=policy)
+    return {name: _gradient(network, forward) for name, forward in forwards.items()}

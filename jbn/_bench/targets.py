@@ -1,0 +1,63 @@
+"""GPUs to compile for when none is present."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+
+class _Card(NamedTuple):
+    major: int
+    minor: int
+    cores: int
+    fpus_per_core: int
+    clock_ghz: float
+    bandwidth: int
+    l2_bytes: int
+    memory_bytes: int
+    threads_per_core: int
+    shared_per_core: int
+    shared_per_block: int
+
+
+_KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+CARDS = {
+    "h100": _Card(9, 0, 132, 128, 1.98, 3352320000000, 50 * _MIB, 84942979072, 2048, 228 * _KIB, 227 * _KIB),
+    "a100": _Card(8, 0, 108, 64, 1.41, 2039040000000, 40 * _MIB, 79 * _GIB, 2048, 164 * _KIB, 163 * _KIB),
+    "l4": _Card(8, 9, 58, 128, 2.04, 300048000000, 48 * _MIB, 22 * _GIB, 1536, 100 * _KIB, 99 * _KIB),
+    "t4": _Card(7, 5, 40, 64, 1.59, 320064000000, 4 * _MIB, 15 * _GIB, 1024, 64 * _KIB, 64 * _KIB),
+}  # fmt: skip
+
+
+def _description(card: _Card) -> str:
+    # A missing field crashes the compiler or silently changes its fusions.
+    return f"""gpu_device_info {{
+        cuda_compute_capability {{ major: {card.major} minor: {card.minor} }}
+        core_count: {card.cores} fpus_per_core: {card.fpus_per_core}
+        clock_rate_ghz: {card.clock_ghz} memory_bandwidth: {card.bandwidth}
+        l2_cache_size: {card.l2_bytes} device_memory_size: {card.memory_bytes}
+        threads_per_warp: 32 threads_per_block_limit: 1024
+        threads_per_core_limit: {card.threads_per_core}
+        shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.shared_per_block}
+        shared_memory_per_core: {card.shared_per_core}
+        registers_per_core_limit: 65536 registers_per_block_limit: 65536
+        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+    }}"""
+
+
+@functools.cache  # Devices from two descriptions cannot be mixed in one program.
+def devices(target: str, count: int = 1) -> list[Any]:
+    """Stand-ins for `count` such GPUs. Programs compile for them but cannot run."""
+    jax.devices()  # loads the plugins
+    try:
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=_description(CARDS[target]), topology=f"1x1x{count}"
+        )
+    except (RuntimeError, NotImplementedError) as error:
+        raise ImportError(
+            f"Compiling for the {target} needs JAX's CUDA plugin and ptxas, but no GPU: run "
+            f"`pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc` and set "
+            f"JAX_PLATFORMS=cpu. JAX said: {str(error).splitlines()[0]}"
+        ) from None
+    return list(topology.devices)

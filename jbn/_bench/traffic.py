@@ -1,0 +1,110 @@
+"""The bytes that a compiled program moves, read off its optimized HLO.
+
+Each kernel counts its operands and results once. An operand that a kernel only slices or gathers
+from counts as the part taken. Caches are ignored, so this is a model of traffic and not a timing.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z\-]*)\((.*?)\)(?:, (.*))?$")
+_HEADER = re.compile(r"(ENTRY )?%(\S+) .*\{$")
+_ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
+_NO_KERNEL = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
+_READS_A_PART = {"slice", "dynamic-slice", "gather"}
+_CONTROL_FLOW = {"while", "conditional", "call"}
+
+
+class _Instruction(NamedTuple):
+    result: str
+    opcode: str
+    arguments: str
+    attributes: str
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.\-]+)", self.arguments)
+
+    @property
+    def arrays(self) -> list[tuple[int, float]]:
+        """The elements, and bytes per element, of each result."""
+        return [
+            (math.prod(int(n) for n in sizes.split(",") if n), int(bits or 8) / 8)
+            for _, bits, sizes in _ARRAY.findall(self.result)
+        ]
+
+    @property
+    def size(self) -> float:
+        arrays = self.arrays
+        # A library call's last result is its scratch space.
+        if self.opcode == "custom-call" and len(arrays) > 1:
+            arrays = arrays[:-1]
+        return sum(elements * width for elements, width in arrays)
+
+
+_Computation = dict[str, _Instruction]
+
+
+class Kernel(NamedTuple):
+    """One launch, and the bytes that it reads and writes."""
+
+    name: str
+    moved: int
+
+
+def _parse(hlo: str) -> tuple[_Computation, dict[str, _Computation]]:
+    computations: dict[str, _Computation] = {}
+    entry: _Computation = {}
+    current: _Computation = {}
+    for line in hlo.splitlines():
+        if header := _HEADER.match(line):
+            current = computations[header[2]] = {}
+            entry = current if header[1] else entry
+        elif found := _INSTRUCTION.match(line):
+            current[found[1]] = _Instruction(found[2], found[3], found[4], found[5] or "")
+    if not entry:
+        raise ValueError("The text holds no HLO entry computation: pass `compiled.as_text()`.")
+    return entry, computations
+
+
+def _elements_taken(name: str, body: _Computation) -> float:
+    """How many elements of `name` the computation reads, or infinity for all of them."""
+    users = [(key, user) for key, user in body.items() if name in user.operands]
+    taken = 0.0 if users else math.inf
+    for key, user in users:
+        if user.opcode in ("bitcast", "convert"):
+            taken += _elements_taken(key, body)
+        elif user.opcode in _READS_A_PART and user.operands[0] == name:
+            taken += user.arrays[0][0]
+        else:
+            return math.inf
+    return taken
+
+
+def _read(launch: _Instruction, entry: _Computation, body: _Computation | None) -> float:
+    parameters = {p.arguments: key for key, p in (body or {}).items() if p.opcode == "parameter"}
+    sizes: dict[str, float] = {}
+    for position, name in enumerate(launch.operands):
+        operand, taken = entry[name], math.inf
+        if body is not None:
+            taken = _elements_taken(parameters[str(position)], body)
+        elif launch.opcode in _READS_A_PART and position == 0:
+            taken = launch.arrays[0][0]
+        width = operand.arrays[0][1] if operand.arrays else 1
+        sizes[name] = min(operand.size, sizes.get(name, 0) + taken * width)
+    return sum(sizes.values())
+
+
+def kernels(hlo: str) -> list[Kernel]:
+    """The launches of a program, from `compiled.as_text()`."""
+    entry, computations = _parse(hlo)
+    found = []
+    for name, launch in entry.items():
+        if launch.opcode in _CONTROL_FLOW:
+            raise ValueError(f"Cannot count the bytes of a program with a `{launch.opcode}`.")
+        if launch.opcode not in _NO_KERNEL:
+            called = re.search(r"calls=%([\w.\-]+)", launch.attributes)
+            body = computations[called[1]] if called and launch.opcode == "fusion" else None
+            found.append(Kernel(name, round(launch.size + _read(launch, entry, body))))
+    return found

@@ -1,0 +1,28 @@
+"""The `jbn` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import jbn
+from jbn._cli import bench, finetune, info, inspect
+
+_COMMANDS = {"finetune": finetune, "bench": bench, "inspect": inspect, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Exit status 2 means that it could not do its job."""
+    parser = argparse.ArgumentParser(prog="jbn", description=jbn.__doc__)
+    parser.add_argument("--version", action="version", version=f"jbn {jbn.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or name).splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return _COMMANDS[args.command].run(args)
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        print(f"jbn {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,122 @@
+"""Bytes moved by programs compiled for an H100. The counts are deterministic."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jbn._bench import layers, programs, targets, traffic
+from jbn._bench.layers import Layer
+from jbn._bench.networks import Network
+from tests.support import operations
+
+pytestmark = pytest.mark.traffic
+DTYPES = ["bfloat16", "float32"]
+SHAPES = [
+    (256, 56, 56, 64),
+    (32, 56, 56, 64),
+    (8, 112, 112, 64),
+    (512, 28, 28, 128),
+    (24, 14, 14, 1024),
+    (128, 13, 13, 250),
+    (8, 149, 149, 32),
+    (64, 3000, 80),
+    (8, 32, 32, 32, 24),
+    (8192, 1024),
+    (256, 7, 7, 512),
+    (53, 7, 7, 2048),
+]
+
+
+@functools.cache
+def row(case, candidate="jbn", target="h100"):
+    return programs.count_bytes(case, target, only=(candidate,))[0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("activation", "residual"), [(None, False), ("relu", False), ("silu", False), ("relu", True)]
+)
+def test_a_layer_is_at_the_floor(shape, dtype, activation, residual):
+    slack = 1.10 if shape[1:3] == (7, 7) else 1.05
+    passes = row(Layer(shape, dtype, activation, residual)).passes
+    assert (10 if residual else 8) <= passes <= slack * (10.125 if residual else 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((64, 56, 56, 64), masked=True),
+        Layer((64, 64, 56, 56), axis=1),
+        Layer((256, 512, 7, 7), axis=1),
+        Layer((16, 10007, 64)),
+        Layer((10007, 1024)),
+        Layer((64, 56, 56, 60), residual=True),
+    ],
+    ids=lambda layer: layer.label,
+)
+def test_awkward_layers_move_no_more_than_flax(layer, dtype):
+    layer = layer._replace(dtype=dtype)
+    assert row(layer).moved_bytes <= row(layer, "flax").moved_bytes
+
+
+@pytest.mark.parametrize("candidate", ["jbn", "jbn-functions"])
+@pytest.mark.parametrize(
+    ("mode", "moved", "memory"),
+    [("all trainable", 0.93, 0.97), ("statistics fixed", 0.82, 1), ("all frozen", 0.92, 0.33)],
+)
+def test_resnet50(mode, moved, memory, candidate):
+    network = Network(mode, 256, 224, "bfloat16")
+    ours, flax = row(network, candidate), row(network, "flax")
+    assert ours.moved_bytes <= moved * flax.moved_bytes
+    assert ours.memory_bytes <= memory * flax.memory_bytes
+
+
+def test_recomputing_saves_memory():
+    network = Network("all trainable", 256, 224, "bfloat16")
+    assert row(network, "jbn-recompute").memory_bytes <= 0.6 * row(network, "flax").memory_bytes
+
+
+def test_ten_times_the_batch_costs_ten_times_as_much():
+    usual, large = (row(Layer((n, 56, 56, 64), "bfloat16", residual=True)) for n in (256, 2560))
+    assert large.moved_bytes <= 10.1 * usual.moved_bytes
+    assert large.memory_bytes <= 10.1 * usual.memory_bytes
+
+
+@pytest.mark.parametrize("target", ["a100", "l4", "t4"])
+def test_other_cards(target):
+    assert 8 <= row(Layer((64, 56, 56, 64)), target=target).passes <= 8.4
+
+
+@pytest.mark.parametrize("shape", [(256, 56, 56, 64), (256, 7, 7, 512), (8192, 1024)], ids=str)
+def test_eight_gpus_gather_nothing(shape):
+    layer, mesh = Layer(shape, "bfloat16"), Mesh(targets.devices("h100", 8), ("a",))
+
+    def place(leaf):
+        sharding = NamedSharding(mesh, P("a") if leaf.ndim > 1 else P())
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    step = jax.jit(layers.with_backward(layers.candidates(layer)["jbn"]))
+    compiled = step.lower(jax.tree.map(place, layers.shapes(layer))).compile()
+    assert not operations(compiled, "all-gather") and not operations(compiled, "all-to-all")
+    assert 2 <= len(operations(compiled, "all-reduce")) <= 3
+
+
+def test_the_counter_on_programs_whose_traffic_is_known():
+    sharding = jax.sharding.SingleDeviceSharding(targets.devices("h100")[0])
+    x = jax.ShapeDtypeStruct((64, 1024), jnp.float32, sharding=sharding)
+
+    def passes(f):
+        return (
+            sum(k.moved for k in traffic.kernels(jax.jit(f).lower(x, x).compile().as_text()))
+            / 2**18
+        )
+
+    assert passes(lambda a, b: a * a + b) == 3
+    assert passes(lambda a, b: a.astype(jnp.bfloat16)) == 1.5
+    assert passes(lambda a, b: a[:16] + b[16:32]) == 0.75

@@ -1,0 +1,60 @@
+"""Every example in the docstrings, the README and the manual runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import jbn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (slow|peers) -->\n+)?```python\n(.*?)^```", re.M | re.S)
+
+
+def _runs():
+    """One run for each page, and one more for each kind of marked block that it has."""
+    for page in PAGES:
+        for mark in sorted({mark for mark, _ in BLOCK.findall(page.read_text())}):
+            marks = (
+                getattr(pytest.mark, mark) if mark else [] if page == PAGES[0] else pytest.mark.slow
+            )
+            yield pytest.param(page, mark, marks=marks, id=f"{page.name}{mark and '-'}{mark}")
+
+
+@pytest.mark.parametrize(("page", "mark"), list(_runs()))
+def test_page(page, mark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = ModuleType("manual_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for number, (own, code) in enumerate(BLOCK.findall(page.read_text()), 1):
+        if own in ("", mark):
+            exec(compile(code, f"{page.name}, block {number}", "exec"), vars(module))
+
+
+def _modules_with_examples():
+    for found in pkgutil.walk_packages(jbn.__path__, "jbn."):
+        source = ROOT / found.name.replace(".", "/")
+        if (
+            ">>>"
+            in (source / "__init__.py" if found.ispkg else source.with_suffix(".py")).read_text()
+        ):
+            yield found.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(_modules_with_examples()))
+def test_docstrings(name):
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
