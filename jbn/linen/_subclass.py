@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import flax
 import flax.linen as nn
 import jax
-from flax.core import FrozenDict, Scope
+from flax.core import Scope
 
 from jbn._weights import paths
 from jbn.linen import _rules
@@ -227,11 +227,14 @@ def _stop_gradients(scope: Scope) -> None:
 
 def _collections(scope: Scope) -> Any:
     """Returns the scope's own table of collections, which is not the caller's dict."""
+    if flax.config.flax_return_frozendict:  # Flax's old behaviour, which hands out a copy
+        flax.config.update("flax_return_frozendict", False)
+        try:
+            return _collections(scope)
+        finally:
+            flax.config.update("flax_return_frozendict", True)
     table = scope.variables()
-    if isinstance(table, FrozenDict):
-        with flax.config.temp_flip_flag("return_frozendict", False):
-            table = scope.variables()
-    if table is not scope.variables() and not flax.config.flax_return_frozendict:
+    if table is not scope.variables():
         raise RuntimeError(f"`jbn.linen.freeze` does not work with flax {flax.__version__}.")
     return table
 

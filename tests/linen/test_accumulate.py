@@ -38,6 +38,7 @@ def test_one_pooled_update(options, call, batches, expected):
     assert {name: value.item() for name, value in stats.items()} == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_jitted_step_of_a_scanned_partly_frozen_model():
     model = freeze(convert(Scanned(remat=True)), "stack/b")
     variables, micro = filled(model, BATCH), normal(3, 8, 4)
@@ -68,6 +69,7 @@ def test_a_jitted_step_of_a_scanned_partly_frozen_model():
     assert np.all(flat(grads)["stack/a/Dense_0/kernel"] != 0)
 
 
+@pytest.mark.slow
 def test_micro_batches_are_normalized_as_usual_and_can_be_donated():
     norm = BatchNorm(False)
     variables = jax.tree.map(jnp.asarray, filled(norm, X))
@@ -80,6 +82,7 @@ def test_micro_batches_are_normalized_as_usual_and_can_be_donated():
     np.testing.assert_allclose(y, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_pools_across_devices():
     norm = BatchNorm(False, momentum=0.9, axis_name="i")
     variables = filled(norm, X)

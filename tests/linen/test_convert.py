@@ -24,19 +24,18 @@ from tests.linen.nets import (
     flat,
 )
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-
 
 @pytest.mark.parametrize(
     "model",
     [
         Setup(),
-        slow(Compact()),
-        slow(Compact(nn.jit(Block))),
-        slow(Compact(nn.remat(Block))),
-        slow(Scanned(remat=True)),
+        Compact(),
+        Compact(nn.jit(Block)),
+        Compact(nn.remat(Block)),
+        Scanned(remat=True),
     ],
 )
+@pytest.mark.slow
 def test_same_results_but_a_bad_batch_is_skipped(model):
     variables = filled(model, BATCH)
     stock, converted = (
@@ -63,6 +62,7 @@ def test_options_replace_those_of_jbns_own_layers():
     np.testing.assert_array_equal(convert(model, activation=None).apply(variables, BATCH), expected)
 
 
+@pytest.mark.slow
 def test_options_that_change_the_variables():
     assert "batch_stats" not in filled(convert(Block(), track_running_stats=False), BATCH)
     old = filled(Block(), BATCH)
@@ -70,6 +70,7 @@ def test_options_that_change_the_variables():
     assert flat(new)["batch_stats/BatchNorm_0/count"].tolist() == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_traced_momentum():
     model = nn.BatchNorm(False)
     variables = filled(model, BATCH)
@@ -106,6 +107,7 @@ class Rewritten(nn.BatchNorm):
         return x - self.variable("batch_stats", "mean", jnp.zeros, 4).value
 
 
+@pytest.mark.slow
 def test_a_subclass_keeps_what_it_adds():
     model = Fields(Block(), Doubling(False))
     variables = filled(model, BATCH)

@@ -69,9 +69,9 @@ class Mapped(nn.Module):
     ("model", "where"),
     [
         pytest.param(Compact(), "b", id="compact"),
-        pytest.param(Setup(), "b", id="setup"),
-        pytest.param(Compact(JitBlock), "b", id="jit"),
-        pytest.param(Scanned(remat=True), "stack/b", id="scan-remat"),
+        slow(Setup(), "b", id="setup"),
+        slow(Compact(JitBlock), "b", id="jit"),
+        slow(Scanned(remat=True), "stack/b", id="scan-remat"),
         slow(Fields(Block(), Compact()), "b/a", id="fields"),
         slow(Compact(nn.remat(Block)), "b", id="remat"),
         slow(Scanned(), "stack/b", id="scan"),
@@ -195,9 +195,10 @@ class FreezesInSetup(nn.Module):
         (Fields(Block(), freeze(Compact(), "a")), "b/a/"),
         (FreezesInCompact(), "Fields_0/a/"),
         (FreezesInSetup(), "body/a/"),
-        slow(nn.remat(Fields)(Block(), freeze(Fields(Block(), Block()), "a")), "b/a/"),
+        (nn.remat(Fields)(Block(), freeze(Fields(Block(), Block()), "a")), "b/a/"),
     ],
 )
+@pytest.mark.slow
 def test_a_frozen_model_inside_another(model, prefix):
     variables = filled(model, BATCH)
     assert everything(variables, prefix)
@@ -205,6 +206,7 @@ def test_a_frozen_model_inside_another(model, prefix):
     assert found == everything(variables) - everything(variables, prefix)
 
 
+@pytest.mark.slow
 def test_a_frozen_model_with_parameters_in_setup_under_a_lifted_transform():
     class Scaled(Fields):
         def setup(self):
@@ -234,6 +236,7 @@ def test_a_field_that_an_outer_module_owns_is_refused():
             filled(model, BATCH)
 
 
+@pytest.mark.slow
 def test_attributes_of_every_kind():
     class Odd(nn.Module):
         given: dict
@@ -263,6 +266,7 @@ def test_attributes_of_every_kind():
     assert found == everything(variables, "given_block/")
 
 
+@pytest.mark.slow
 def test_one_rule_at_two_levels():
     model = freeze(Fields(Block(), freeze(Fields(Block(), Block()), "a")), "a")
     variables = filled(model, BATCH)
@@ -270,6 +274,7 @@ def test_one_rule_at_two_levels():
     assert found == everything(variables, "b/b/")
 
 
+@pytest.mark.slow
 def test_a_model_that_makes_a_copy_of_itself():
     class Tower(nn.Module):
         depth: int
@@ -313,6 +318,7 @@ def test_tied_weights_are_frozen_in_every_use():
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_half_can_be_frozen_alone(options, frozen):
     variables, model = filled(Affine(), BATCH), freeze(Affine(), "*", **options)
     found = leaks(lambda v: model.apply(v, BATCH, mutable=STATS), variables)
@@ -326,6 +332,7 @@ def test_each_half_can_be_frozen_alone(options, frozen):
         lambda m: convert(convert(freeze(m, ["a", "b"]), momentum=0.5), "c", momentum=0.0),
     ],
 )
+@pytest.mark.slow
 def test_tools_add_up(stack):
     model, variables = stack(Compact()), filled(Compact(), BATCH)
     found = leaks(lambda v: model.apply(v, BATCH, mutable=STATS), variables)
@@ -371,6 +378,7 @@ def test_the_result_stands_in_for_the_model():
         assert model != frozen != freeze(model, "a")
 
 
+@pytest.mark.slow
 def test_init_draws_the_same_values():
     frozen = freeze(Block(), "*")
     assert not changed(Block().init(KEY, BATCH), frozen.init(KEY, BATCH))
@@ -385,6 +393,7 @@ def test_a_frozen_layer_does_not_drift():
     assert not changed(start, variables)
 
 
+@pytest.mark.slow
 def test_backward_with_fixed_statistics():
     model = freeze(nn.BatchNorm(False), "*", params=False)
     stats = {"mean": jnp.ones(1), "var": jnp.full(1, 4.0)}
@@ -397,6 +406,7 @@ def test_backward_with_fixed_statistics():
     np.testing.assert_allclose(grads["scale"], [7], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_frozen_prefix_has_no_backward_pass():
     variables = filled(Compact(), BATCH)
 
@@ -429,10 +439,15 @@ def test_other_models_and_threads_are_left_alone():
     assert moved == [True] * 3
 
 
+@pytest.mark.slow
 def test_with_flax_returning_frozen_dicts():
     variables, model = filled(Setup(), BATCH), freeze(Setup(), "b")
-    with flax.config.temp_flip_flag("return_frozendict", True):
+    flax.config.update("flax_return_frozendict", True)
+    try:
         found = leaks(lambda v: model.apply(v, BATCH, mutable=STATS), variables)
+        assert flax.config.flax_return_frozendict
+    finally:
+        flax.config.update("flax_return_frozendict", False)
     assert found == everything(variables) - everything(variables, "b/")
 
 
@@ -472,6 +487,7 @@ def test_statistics_that_jbn_cannot_hold_still_are_refused():
     assert changed(variables["batch_stats"], new["batch_stats"]) == {"b/mean"}
 
 
+@pytest.mark.slow
 def test_a_shared_scope():
     class Flat(nn.Module):
         inner: nn.Module

@@ -61,8 +61,9 @@ def everything_about(cls, options, x, call):
 @pytest.mark.parametrize(
     ("options", "x", "call"),
     [
-        ({"axis": (3, 1), "momentum": 0.5, "epsilon": 0.1}, IMAGES, {}),
-        ({"use_scale": False}, IMAGES, {"mask": normal(4, 3, 1, 1) > 0}),
+        slow({"axis": (3, 1), "momentum": 0.5, "epsilon": 0.1}, IMAGES, {}),
+        ({}, BATCH, {}),
+        slow({"use_scale": False}, IMAGES, {"mask": normal(4, 3, 1, 1) > 0}),
         slow({}, IMAGES, {}),
         slow({"axis": 1}, IMAGES, {}),
         slow({"axis": [-1, 2]}, IMAGES, {}),
@@ -127,6 +128,7 @@ def test_the_mode_is_given_once_and_training_needs_mutable_statistics():
         BatchNorm(False).apply(variables, BATCH)
 
 
+@pytest.mark.slow
 def test_partitioning_metadata():
     boxed = {name: nn.with_partitioning(init, ("model",)) for name, init in RANDOM.items()}
     theirs, ours = nn.BatchNorm(False, **boxed), BatchNorm(False, **boxed)
@@ -163,6 +165,7 @@ def test_through_the_bridge_to_nnx():
     assert np.all(run(jbn.linen.freeze(nn.BatchNorm(False), "*"))[1]["mean"] == 0)
 
 
+@pytest.mark.slow
 def test_the_nnx_layer_through_the_bridge_to_linen():
     def run(cls):
         model = nnx.bridge.to_linen(cls, 4)
@@ -270,6 +273,7 @@ def test_nothing_to_count():
     assert state == [2, 3] and np.isfinite(y).all()
 
 
+@pytest.mark.slow
 def test_nan_in_the_padding():
     x = np.concatenate([X, np.full((2, 1), np.nan, np.float32)])
     variables = NORM.init(KEY, X)
@@ -283,7 +287,8 @@ def test_nan_in_the_padding():
     np.testing.assert_allclose(grads["scale"], [4.8107], atol=1e-4)
 
 
-@pytest.mark.parametrize(("counted", "expected"), [(5, (5, 18.8)), slow(4, (3, 3.5))])
+@pytest.mark.parametrize(("counted", "expected"), [(5, (5, 18.8)), (4, (3, 3.5))])
+@pytest.mark.slow
 def test_uneven_and_empty_shards(counted, expected):
     norm = BatchNorm(False, momentum=0.0, axis_name="i")
     variables = filled(norm, X)
@@ -303,6 +308,7 @@ def test_statistics_are_not_narrowed():
     assert y.dtype == jnp.float16 and y.ravel().tolist() == [-1, 1]
 
 
+@pytest.mark.slow
 def test_a_bfloat16_layer_does_not_stall():
     norm = BatchNorm(False, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
     assert steps(norm, [X.astype(jnp.bfloat16)] * 1000)[1] == pytest.approx(2.99987, abs=5e-5)
@@ -312,6 +318,7 @@ def test_pytorchs_conventions():
     assert steps(NORM.clone(unbiased=True), [X])[1:] == pytest.approx((0.3, 1.3667), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_second_derivative():
     norm = BatchNorm(use_scale=False, use_bias=False, track_running_stats=False)
     first = jax.grad(
@@ -320,6 +327,7 @@ def test_second_derivative():
     assert jax.jit(jax.value_and_grad(first))(0.0) == pytest.approx((1.43176, -2.14354), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_added_options_reach_the_pure_function():
     options = {"activation": "silu", "ghost_size": 4, "unbiased": True}
     call = {"residual": normal(8, 4, seed=2), "momentum": 0.5, "renorm": (2.0, 0.5)}

@@ -78,6 +78,7 @@ def test_frozen_parameters_have_no_say_in_clipping_and_do_not_decay():
     assert (new["a"]["scale"].item(), new["b"]["scale"].item()) == (1, 2.5)
 
 
+@pytest.mark.slow
 def test_gradual_unfreezing_keeps_the_moments():
     variables = filled(Compact(), BATCH)
     first, second = freeze(Compact(), "[abc]"), freeze(Compact(), "[ab]")
@@ -105,6 +106,7 @@ def test_a_frozen_child_of_an_ordinary_model():
     }
 
 
+@pytest.mark.slow
 def test_boxed_parameters_extra_arguments_and_whole_variables():
     boxed = nn.Dense(2, kernel_init=nn.with_partitioning(nn.initializers.ones, (None, "x")))
     model = freeze(Fields(boxed, boxed.clone()), "a")
@@ -123,6 +125,7 @@ def test_norms_are_known_by_type_or_by_linens_name_for_them(model):
     assert with_state(tx, params) == {path for path in flat(params) if "BatchNorm" not in path}
 
 
+@pytest.mark.slow
 def test_a_layer_norm_is_never_silently_taken_for_a_batch_norm():
     class Fresh(Affine):
         """A class that no other test has run."""
@@ -147,6 +150,7 @@ def test_nothing_to_skip():
         skip_frozen(freeze(Block(), "*"), TX)
 
 
+@pytest.mark.slow
 def test_an_inner_mask_still_applies():
     params = jax.tree.map(np.ones_like, filled(Compact(), BATCH)["params"])
     decay = optax.add_decayed_weights(1, jax.tree.map(lambda p: p.ndim > 1, params))

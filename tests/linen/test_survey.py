@@ -51,9 +51,8 @@ def test_pools_by_count_and_repairs_corrupt_statistics():
     assert new["params"] is variables["params"] and not changed(before, variables)
 
 
-@pytest.mark.parametrize(
-    "model", [Compact(), slow(Compact(nn.remat(Block))), slow(Compact(nn.jit(Block)))]
-)
+@pytest.mark.parametrize("model", [Compact(), Compact(nn.remat(Block)), Compact(nn.jit(Block))])
+@pytest.mark.slow
 def test_later_norms_see_batch_statistics_and_frozen_ones_stay(model):
     model = freeze(model, "b")
     variables = filled(model, BATCH)
@@ -85,6 +84,7 @@ def test_each_scanned_layer_gets_its_own_statistics(model):
         assert_measures(stats, x @ flat(variables)["params/stack/a/Dense_0/kernel"][index])
 
 
+@pytest.mark.slow
 def test_a_norm_called_twice_and_a_call_with_a_mask():
     def call(norm, batch, shift):
         norm(batch["x"], mask=batch["mask"])
@@ -96,6 +96,7 @@ def test_a_norm_called_twice_and_a_call_with_a_mask():
     assert_measures(new["batch_stats"], np.vstack([counted, counted + 3]))
 
 
+@pytest.mark.slow
 def test_a_stack_of_batches_is_read_but_one_batch_of_images_is_refused():
     new = recalibrate(nn.BatchNorm(), filled(BatchNorm(True), BATCH), np.stack(BATCHES))
     assert_measures(new["batch_stats"], DATA)
@@ -104,6 +105,7 @@ def test_a_stack_of_batches_is_read_but_one_batch_of_images_is_refused():
         recalibrate(model, filled(model, images), images)
 
 
+@pytest.mark.slow
 def test_a_jitted_call():
     variables = filled(BatchNorm(True), BATCH)
     call = nn.jit(lambda norm, batch: norm(batch[0]))
@@ -111,6 +113,7 @@ def test_a_jitted_call():
     assert_measures(new["batch_stats"], DATA)
 
 
+@pytest.mark.slow
 def test_no_dropout_and_other_layers_keep_their_statistics():
     class Net(nn.Module):
         @nn.compact
@@ -124,6 +127,7 @@ def test_no_dropout_and_other_layers_keep_their_statistics():
     assert_measures(new["batch_stats"]["norm"], DATA)
 
 
+@pytest.mark.slow
 def test_one_trace_constant_memory_and_a_progress_bar(capsys):
     alive, traces = [], []
 
@@ -146,6 +150,7 @@ def test_one_trace_constant_memory_and_a_progress_bar(capsys):
     assert len(traces) == 1 and "20batch" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_sharded_batches_leave_the_statistics_where_they_were():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
     variables = jax.device_put(filled(BatchNorm(True), BATCH), NamedSharding(mesh, P("model")))
@@ -223,6 +228,7 @@ def healthy():
     return model, jax.tree.map(jnp.asarray, recalibrate(model, filled(model, x), [x])), x
 
 
+@pytest.mark.slow
 def test_a_healthy_model_has_one_row_per_norm_and_no_problem():
     model, variables, x = healthy()
     for inputs in ((x,), ()):
@@ -246,6 +252,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("kind", PLANTED)
+@pytest.mark.slow
 def test_finds_a_planted_problem_and_blames_no_other_layer(kind):
     model, variables, x = healthy()
     variables = jax.device_put(variables, jax.devices()[0])
@@ -257,6 +264,7 @@ def test_finds_a_planted_problem_and_blames_no_other_layer(kind):
     assert "b/BatchNorm_0" in str(diagnosis)
 
 
+@pytest.mark.slow
 def test_diagnose_under_scan_and_beside_other_layers():
     model = Fields(Scanned(remat=True), Fields(OwnNorm(), BatchNorm(track_running_stats=False)))
     diagnosis = diagnose(model, filled(model, BATCH), BATCH)
