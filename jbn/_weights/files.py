@@ -69,7 +69,7 @@ def _explained(path: Path) -> Iterator[None]:
     """Turns whatever a library raises for a damaged file into one line."""
     try:
         yield
-    except (TransferError, ImportError):
+    except (TransferError, ImportError, MemoryError):
         raise
     except Exception as error:
         reason = re.split(r"\n|\. ", str(error).strip())[0][:160] or type(error).__name__
@@ -226,8 +226,8 @@ def _plain_data_types() -> list[Any]:
     builders = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
     numpy_1 = [(f, f"numpy.core.multiarray.{getattr(f, '__name__', '')}") for f in builders]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
-    plain = [argparse.Namespace, pathlib.PosixPath, np.ndarray, np.dtype]
-    return [*plain, *builders, *numpy_1, *dtypes]
+    paths = [(pathlib.PurePosixPath, f"{m}.PosixPath") for m in ("pathlib", "pathlib._local")]
+    return [argparse.Namespace, np.ndarray, np.dtype, *builders, *numpy_1, *dtypes, *paths]
 
 
 _READERS = {

@@ -91,7 +91,9 @@ def _from_nnx(model: Any) -> FlaxModel:
     graph, state = nnx.split(model)
     keyed, structure = jax.tree_util.tree_flatten_with_path(state)
     leaves = [_as_array(leaf) for _, leaf in keyed]
-    rng_state = {tuple(map(str, p)) for p, _ in nnx.to_flat_state(nnx.state(model, nnx.RngState))}
+    rng_state = {
+        tuple(map(str, p)) for p, v in nnx.to_flat_state(state) if isinstance(v, nnx.RngState)
+    }
 
     # The state has one path to a shared variable, and does not say what kind of layer owns it.
     holders: dict[Key, int] = {}
@@ -150,6 +152,8 @@ def _routes(
     if id(node) in above:
         return
     for name, child in children:
+        if child is None or isinstance(child, int | float | str):
+            continue
         skip = name == "layers" and isinstance(node, nnx.Sequential)
         child_short = short if skip else (*short, str(name))
         yield from _routes(child, (*path, str(name)), child_short, layer, (*above, id(node)))
@@ -163,6 +167,8 @@ def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> 
         names = key_names(keys)
         if not _is_weight(leaf) or names[0] in _RNG_COLLECTIONS or "rngs" in names:
             continue
+        if has_collections and len(names) == 1 and names[0] not in COLLECTIONS:
+            continue  # A step or a key that is kept beside the collections.
         inner = names[1:] if has_collections and len(names) > 1 else names
         # Other collections keep their name in the key, as they do when they are the source.
         key = tensors.split(inner if names[0] in COLLECTIONS else names)

@@ -30,7 +30,7 @@ def resolve_weights(weights: str | os.PathLike[str]) -> Path:
     path = Path(weights).expanduser()
     if path.is_file():
         return path
-    if path.is_dir():  # As `save_pretrained` or a clone of a model leaves it.
+    if weights and path.is_dir():  # As `save_pretrained` or a clone of a model leaves it.
         if file := next((path / name for name in _FILES if (path / name).is_file()), None):
             return file
         raise FileNotFoundError(f"The folder {path} has no {' or '.join(_FILES)}: name the file.")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from jbn._weights.flax_models import Slot
 from jbn._weights.renaming import Rename, renamer
 from jbn._weights.report import TransferError, listing
-from jbn._weights.tensors import FLAX_NAMES, WEIGHT_NAMES, Key, Weights
+from jbn._weights.tensors import COUNTERS, FLAX_NAMES, WEIGHT_NAMES, Key, Weights
 from jbn._weights.trees import WRAPPER
 
 # PyTorch's wrappers, which may sit around any submodule.
@@ -21,7 +21,6 @@ _TRAINING_STATE = re.compile(
     re.IGNORECASE,
 )
 _METRIC = re.compile(r"best\w*|(\w+_)?(acc|accuracy|loss|lr|learning_rate|metric|score)\d*")
-_COUNTERS = {"num_batches_tracked", "n_averaged", "step", "global_step", "epoch", "iteration"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,7 +211,7 @@ def _choices(prefixes: list[Key]) -> str:
 def _is_bookkeeping(entry: Entry, source: Weights, prefix: Key) -> bool:
     """Whether a tensor without a place is optimizer state, RNG state or a counter."""
     *parents, name = entry.key
-    if name in _COUNTERS or "rngs" in parents:
+    if name in COUNTERS or "rngs" in parents:
         return True
     if name == "count" and (*parents, "mean") in source.tensors:
         return True

@@ -17,6 +17,7 @@ _TORCH_KINDS: dict[str, Kind] = {
     "Embedding": "embed",
     **{f"Conv{n}d": "conv" for n in (1, 2, 3)},
     **{f"ConvTranspose{n}d": "conv_transpose" for n in (1, 2, 3)},
+    **{f"InstanceNorm{n}d": "other_norm" for n in (1, 2, 3)},
     **dict.fromkeys(["LayerNorm", "GroupNorm", "RMSNorm"], "other_norm"),
 }
 _KERAS_KINDS: dict[str, Kind] = {
@@ -118,10 +119,11 @@ def norm_settings(layer: Any) -> dict[str, Any]:
 
 
 def _torch_layer(layer: Any) -> LayerInfo:
+    kind = _kind(layer, "torch.nn", _TORCH_KINDS)
     # By attributes, since detection libraries bring frozen norms of their own.
-    if hasattr(layer, "running_var") and hasattr(layer, "eps"):
+    if kind is None and hasattr(layer, "running_var") and hasattr(layer, "eps"):
         return LayerInfo("batch_norm", epsilon=float(layer.eps))
-    return LayerInfo(_kind(layer, "torch.nn", _TORCH_KINDS))
+    return LayerInfo(kind)
 
 
 def _keras_layer(layer: Any, variable: str) -> LayerInfo:

@@ -33,6 +33,9 @@ FLAX_NAMES = {
 WEIGHT_NAMES = ("kernel", "scale", "embedding")
 """What Flax may call PyTorch's `weight`."""
 
+COUNTERS = {"num_batches_tracked", "n_averaged", "step", "global_step", "epoch", "iteration"}
+"""Step counters, which never make a transfer fail."""
+
 COLLECTIONS = ("params", "batch_stats")
 """The linen collections whose names are left out of paths."""
 

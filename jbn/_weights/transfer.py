@@ -15,7 +15,7 @@ from jbn._weights.files import open_checkpoint
 from jbn._weights.flax_models import FlaxModel, Slot
 from jbn._weights.matching import Entry, Matching, match
 from jbn._weights.report import TransferError, TransferReport, listing
-from jbn._weights.tensors import FLAX_NAMES, WEIGHT_NAMES, Weights
+from jbn._weights.tensors import COUNTERS, FLAX_NAMES, WEIGHT_NAMES, Weights
 from jbn._weights.trees import from_tree
 
 Target = TypeVar("Target")
@@ -76,7 +76,10 @@ def transfer(
         chosen = set(paths.select([slot.path for slot in model.slots], where))
         selected = [slot for slot in model.slots if slot.path in chosen]
     with _open(source) as weights:
-        plan = _plan(weights, model, selected, match(weights, model.slots, rename), where)
+        matching = match(weights, model.slots, rename)
+        if where is not None and isinstance(rename, Mapping):
+            _check_rename_was_used(rename, matching)
+        plan = _plan(weights, model, selected, matching, where)
         _refuse(weights, model, plan, strict)
         return model.rebuild(_new_leaves(weights, model, plan)), plan.report
 
@@ -117,6 +120,16 @@ def _open(source: Any) -> contextlib.AbstractContextManager[Weights]:
     return contextlib.nullcontext(weights)
 
 
+def _check_rename_was_used(rename: Mapping[str, str | None], matching: Matching) -> None:
+    """With a typo in `rename`, the layer that already has the new name would be copied."""
+    entries = matching.paired + matching.unpaired
+    old = next((old for old, new in rename.items() if new and new != old), None)
+    if old is not None and all(entry.renamed == entry.bare for entry in entries):
+        close = paths.near_misses(old, [entry.path for entry in entries])
+        hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise TransferError(f"`rename` has {old!r}, which is in no path of the source.{hint}")
+
+
 def _plan(
     source: Weights,
     model: FlaxModel,
@@ -124,8 +137,7 @@ def _plan(
     matching: Matching,
     where: paths.Where | None,
 ) -> _Plan:
-    norms = refusals.norms(model.slots).values()
-    counters = {leaves["count"].index for leaves in norms if "count" in leaves}
+    counters = _counters(model)
     entries = {entry.slot.path: entry for entry in matching.paired if entry.slot}
     copies, moves, reasons = [], [], {}
     for slot in selected:
@@ -167,6 +179,15 @@ def _plan(
         ],
     )
     return _Plan(copies, moves, unpaired, missing, counters, report)
+
+
+def _counters(model: FlaxModel) -> set[int]:
+    norms = refusals.norms(model.slots).values()
+    return {leaves["count"].index for leaves in norms if "count" in leaves} | {
+        slot.index
+        for slot in model.slots
+        if slot.key[-1] in COUNTERS and np.issubdtype(model.leaves[slot.index].dtype, np.integer)
+    }
 
 
 def _inside(selected: list[Slot], where: paths.Where) -> Callable[[Entry], bool]:

@@ -85,10 +85,10 @@ def _main(folder):
         for dtype in ("float32", "float16"):
             write_resnet50(path := folder / f"resnet50{extension}", dtype)
             print(f"{extension} {dtype}: peak {peak_over_file_size(path):.2f} times the file")
-    for factor in (1, 10, 100):
+    for factor in (1, 10):
         source, target = many_layers(factor * RESNET50_NORMS)
         path, seconds = save(folder / "many.safetensors", source), []
-        for _ in range(3):
+        for _ in range(5):
             start = time.process_time()
             jbn.transfer(path, target)
             seconds.append(time.process_time() - start)

@@ -13,6 +13,7 @@ from tests.weights.common import (
     Holder,
     Net,
     arrays,
+    as_variables,
     assert_holds,
     in_flax_form,
     linen_variables,
@@ -54,7 +55,7 @@ def test_a_subtree_moves_between_models_and_survives_donation(kind):
 
     donate(arrays(source))
     donate(arrays(target))
-    assert source.old.bn.var[...].is_deleted()
+    assert arrays(source)["old/bn/var"].is_deleted()
     assert_holds(model.new, in_flax_form())
     assert_holds(model.head, head)
 
@@ -86,11 +87,11 @@ def test_changing_a_numpy_source_later_changes_nothing():
 
 def test_an_uncommitted_target_stays_free_to_move():
     with jax.default_device(jax.devices()[1]):
-        target = Net()
+        target = jax.device_put(as_variables(1))
     model, _ = jbn.transfer(state_dict(), target, where="bn")
     for path, leaf in arrays(model).items():
         assert not leaf.committed
-        assert leaf.devices() == arrays(target)[path].devices()
+        assert leaf.devices() == arrays(target)[path].devices() == {jax.devices()[1]}
 
 
 def test_an_abstract_target_may_name_its_sharding():

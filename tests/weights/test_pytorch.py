@@ -147,6 +147,7 @@ LAYERS = [
         for out in (3, 5) for flag in (False, True)
     ),
     ("LayerNorm", (4,), {}, "LayerNorm", (4,), {"epsilon": 1e-5}, (2, 4)),
+    ("InstanceNorm1d", (4,), {"affine": True}, "InstanceNorm", (4,), {"epsilon": 1e-5}, (2, 9, 4)),
     ("GroupNorm", (2, 4), {}, "GroupNorm", (4, 2), {"epsilon": 1e-5}, (2, 3, 4)),
 ]  # fmt: skip
 

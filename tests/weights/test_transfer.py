@@ -147,6 +147,17 @@ def test_step_counters_are_copied_where_they_can_be_and_never_count():
         np.testing.assert_array_equal(jbn.transfer(as_variables(), target)[0].bn.count[...], 0)
 
 
+def test_a_step_counter_of_the_target_never_counts():
+    model = Net()
+    model.step = nnx.Variable(jnp.array(4))
+    assert jbn.transfer(state_dict(), model)[0].step[...] == 4
+    assert jbn.transfer(state_dict(), {**as_variables(1), "step": jnp.array(4)})[0]["step"] == 4
+    layer = jbn.linen.BatchNorm(momentum=None, use_running_average=True)
+    variables = layer.init(jax.random.key(0), IMAGES)
+    variables, _ = jbn.transfer(state_dict(), variables, rename={"bn": ""}, where="*")
+    np.testing.assert_array_equal(variables["batch_stats"]["count"], [7, 7, 7])
+
+
 @pytest.mark.parametrize("absent", [["weight"], ["bias"], ["weight", "bias"]])
 def test_norms_without_scale_or_bias(absent):
     source = {k: v for k, v in state_dict().items() if k not in [f"bn.{a}" for a in absent]}
@@ -290,6 +301,12 @@ def test_one_layer_goes_to_another_name_that_the_source_has_too():
     assert "b/bn/var" in refusal(source, Holder(b=Net()), rename={"a": "b"}).report.unexpected
 
 
+def test_a_typo_in_rename_does_not_copy_the_wrong_layer():
+    source = state_dict(0, "first.") | state_dict(1, "second.")
+    error = refusal(source, Holder(second=Net()), rename={"frist": "second"}, where="second")
+    assert "Did you mean 'first'" in str(error)
+
+
 def test_a_lenient_transfer_reports_and_keeps_what_did_not_fit():
     source = state_dict() | {"aux.weight": np.ones(2)}
     del source["conv.weight"]
@@ -328,6 +345,7 @@ def test_it_says_so_under_jit():
         jax.jit(lambda target: jbn.transfer(state_dict(), target)[0])(as_variables())
 
 
+@pytest.mark.slow
 def test_dicts_need_no_optional_package():
     program = (
         "import sys, jbn, numpy as np;"
