@@ -1,5 +1,6 @@
 """Small linen models that know nothing of jbn, and checks that several test files share."""
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,18 @@ def what_trains(run, variables):
     grads, stats = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
     moved = changed(variables["batch_stats"], stats)
     return moved | {path for path, grad in flat(grads).items() if np.any(grad)}
+
+
+def leaks(run, variables):
+    """Like `what_trains`, without `jit`."""
+
+    def loss(params):
+        y, new = run({**variables, "params": params})
+        return (y**3).sum(), flax.core.unfreeze(new["batch_stats"])
+
+    grads, stats = jax.grad(loss, has_aux=True)(variables["params"])
+    moved = changed(variables["batch_stats"], stats)
+    return moved | changed(jax.tree.map(np.zeros_like, grads), jax.tree.map(np.abs, grads))
 
 
 def everything(variables, *prefixes):
