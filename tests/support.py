@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jbn
 from jbn._kernels.table import IMPLEMENTATIONS
@@ -18,6 +19,11 @@ EVERY = [*NAMED, None]
 # last place, on top of float32's arithmetic.
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 2**-11 + 2e-5, "bfloat16": 2**-8 + 2e-5}
 DIFFERENTIABLE = ("x", "scale", "bias", "residual")
+
+
+def quick_only(chosen, values):
+    """Parameters for `values`, of which `make test` runs the chosen. The rest are slow."""
+    return [v if v in chosen else pytest.param(v, marks=pytest.mark.slow) for v in values]
 
 
 def column(*values, dtype=np.float32):

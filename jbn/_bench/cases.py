@@ -6,7 +6,7 @@ from jbn._bench.networks import MODES, Network
 Case = Layer | Network
 
 
-def standard(batch: int, side: int, dtype: str) -> list[Case]:
+def standard(batch: int, side: int, dtype: str, *, both_poolings: bool) -> list[Case]:
     """ResNet-50's layers, awkward layers, then whole networks on images `side` pixels wide."""
     return [
         Layer((batch, 112, 112, 64), dtype),
@@ -24,4 +24,5 @@ def standard(batch: int, side: int, dtype: str) -> list[Case]:
         Layer((batch, 2003, 61), dtype),
         Layer((batch, 56, 56, 64), dtype, masked=True),
         *(Network(mode, batch, side, dtype) for mode in MODES),
+        *(Network(mode, batch, side, dtype, True) for mode in MODES if both_poolings),
     ]

@@ -131,7 +131,7 @@ def with_backward(norm: Norm) -> Callable[[Data], Any]:
     """Also returns the gradients of x, scale, bias and residual."""
 
     def step(d: Data) -> Any:
-        y, pullback, stats = jax.vjp(lambda *a: norm(Data(*a, *d[4:])), *d[:4], has_aux=True)
+        y, pullback, stats = jax.vjp(lambda *a: norm(Data._make(a + d[4:])), *d[:4], has_aux=True)
         # In a network dy comes after y. Without this, XLA merges the two directions' passes.
         y, dy = lax.optimization_barrier((y, d.dy))
         return y, stats, pullback(dy)

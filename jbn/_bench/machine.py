@@ -1,6 +1,7 @@
 """What a measurement was taken with."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -37,3 +38,17 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning freed buffers to the system, for the rest of this process.
+
+    Otherwise the state of the heap decides which candidate pays for page faults on every call,
+    and that can double its time. Buffers over 32 MiB are always mapped afresh.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(top_pad, 2**27)
+        mallopt(mmap_threshold, 2**25)

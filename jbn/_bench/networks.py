@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 import jbn
@@ -23,17 +23,23 @@ _DEPTHS = (3, 4, 6, 3)
 
 
 class Network(NamedTuple):
-    """One gradient of ResNet-50. With all frozen, the gradient is the input's."""
+    """One gradient of ResNet-50. With all frozen, the gradient is the input's.
+
+    `same_pooling` pads the stem's max pooling as Flax's "SAME" does, and not as torchvision does.
+    That one choice changes what XLA stores of the largest map.
+    """
 
     mode: str
     batch: int
     side: int
     dtype: str
+    same_pooling: bool = False
 
     @property
     def label(self) -> str:
         """The case in a few words."""
-        return f"ResNet-50 {self.batch}x{self.side}x{self.side} {self.mode}"
+        pooling = " (SAME pooling)" if self.same_pooling else ""
+        return f"ResNet-50 {self.batch}x{self.side}x{self.side} {self.mode}{pooling}"
 
     def is_frozen(self, path: str) -> bool:
         """Whether the layer at this path is frozen."""
@@ -100,7 +106,7 @@ def stage(unit: Unit, index: int, x: Any) -> Any:
 
 
 def _convolve(x: Array, kernel: Array, stride: int) -> Array:
-    padding = [(kernel.shape[0] // 2,) * 2] * 2
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
     layout = ("NHWC", "HWIO", "NHWC")
     return convolve(x, kernel.astype(x.dtype), (stride,) * 2, padding, dimension_numbers=layout)
 
@@ -142,8 +148,9 @@ def _from_units(unit: Any, network: Network, a: Arrays, policy: Any = None) -> t
         bound = functools.partial(unit, network, a, new)
         if index:
             return stage(bound, index, x), new
-        x, padding = bound(x, "conv1", "bn1", 2, True, None), ((0, 0), (1, 1), (1, 1), (0, 0))
-        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding), new
+        padding: Any = "SAME" if network.same_pooling else ((1, 1), (1, 1))
+        x = bound(x, "conv1", "bn1", 2, True, None)
+        return linen.max_pool(x, (3, 3), (2, 2), padding), new
 
     run = jax.checkpoint(part, policy=policy, static_argnums=0) if policy else part
     x, statistics = a["images"], {}
@@ -189,13 +196,12 @@ def _gradient(network: Network, forward: Callable[[Arrays], Any]) -> Callable[[A
 def candidates(network: Network) -> dict[str, Callable[[Arrays], Any]]:
     """Functions from `data` to the loss, the new statistics and the gradients."""
     flax = functools.partial(_from_units, _flax_unit, network)
-    forwards = {
-        "jbn": _from_model(network, recompute=False),
-        "jbn-functions": functools.partial(_from_units, _jbn_unit, network),
-        "flax": flax,
-    }
-    if network.mode == "all trainable":
-        policy = jax.checkpoint_policies.save_only_these_names("convolution")
-        forwards["jbn-recompute"] = _from_model(network, recompute=True)
-        forwards["flax-checkpoint"] = functools.partial(flax, policy=policy)
+    functions = functools.partial(_from_units, _jbn_unit, network)
+    forwards: dict[str, Any] = {"jbn-functions": functions, "flax": flax}
+    if not network.same_pooling:
+        forwards = {"jbn": _from_model(network, recompute=False)} | forwards
+        if network.mode == "all trainable":
+            policy = jax.checkpoint_policies.save_only_these_names("convolution")
+            forwards["jbn-recompute"] = _from_model(network, recompute=True)
+            forwards["flax-checkpoint"] = functools.partial(flax, policy=policy)
     return {name: _gradient(network, forward) for name, forward in forwards.items()}

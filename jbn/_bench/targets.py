@@ -13,21 +13,21 @@ class _Card(NamedTuple):
     cores: int
     fpus_per_core: int
     clock_ghz: float
-    bandwidth: int
-    l2_bytes: int
-    memory_bytes: int
+    gb_per_second: int
+    l2_mib: int
+    memory_gib: int
     threads_per_core: int
-    shared_per_core: int
-    shared_per_block: int
+    shared_kib_per_core: int
+    shared_kib_per_block: int
 
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 CARDS = {
-    "h100": _Card(9, 0, 132, 128, 1.98, 3352320000000, 50 * _MIB, 84942979072, 2048, 228 * _KIB, 227 * _KIB),
-    "a100": _Card(8, 0, 108, 64, 1.41, 2039040000000, 40 * _MIB, 79 * _GIB, 2048, 164 * _KIB, 163 * _KIB),
-    "l4": _Card(8, 9, 58, 128, 2.04, 300048000000, 48 * _MIB, 22 * _GIB, 1536, 100 * _KIB, 99 * _KIB),
-    "t4": _Card(7, 5, 40, 64, 1.59, 320064000000, 4 * _MIB, 15 * _GIB, 1024, 64 * _KIB, 64 * _KIB),
-}  # fmt: skip
+    "h100": _Card(9, 0, 132, 128, 1.98, 3352, 50, 79, 2048, 228, 227),
+    "a100": _Card(8, 0, 108, 64, 1.41, 2039, 40, 79, 2048, 164, 163),
+    "l4": _Card(8, 9, 58, 128, 2.04, 300, 48, 22, 1536, 100, 99),
+    "t4": _Card(7, 5, 40, 64, 1.59, 320, 4, 15, 1024, 64, 64),
+}
 
 
 def _description(card: _Card) -> str:
@@ -35,12 +35,13 @@ def _description(card: _Card) -> str:
     return f"""gpu_device_info {{
         cuda_compute_capability {{ major: {card.major} minor: {card.minor} }}
         core_count: {card.cores} fpus_per_core: {card.fpus_per_core}
-        clock_rate_ghz: {card.clock_ghz} memory_bandwidth: {card.bandwidth}
-        l2_cache_size: {card.l2_bytes} device_memory_size: {card.memory_bytes}
+        clock_rate_ghz: {card.clock_ghz} memory_bandwidth: {card.gb_per_second * 10**9}
+        l2_cache_size: {card.l2_mib * _MIB} device_memory_size: {card.memory_gib * _GIB}
         threads_per_warp: 32 threads_per_block_limit: 1024
         threads_per_core_limit: {card.threads_per_core}
-        shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.shared_per_block}
-        shared_memory_per_core: {card.shared_per_core}
+        shared_memory_per_block: 49152
+        shared_memory_per_block_optin: {card.shared_kib_per_block * _KIB}
+        shared_memory_per_core: {card.shared_kib_per_core * _KIB}
         registers_per_core_limit: 65536 registers_per_block_limit: 65536
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
     }}"""

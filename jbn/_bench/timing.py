@@ -16,6 +16,7 @@ from jbn._bench.programs import BOTH_WAYS, FORWARD, compile_timed, functions
 from jbn._bench.results import Row
 
 _SHORTEST_SAMPLE = 5e-3  # seconds: quicker calls are timed several at once
+_LONG_CALL = 0.2
 _PAUSE = 0.02  # PyTorch's threads spin for a while after a call
 
 
@@ -90,6 +91,14 @@ def _seconds_per_call(candidate: Candidate, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _sample(candidate: Candidate) -> float:
+    """A quick call is timed after one that warms the caches again. A long one needs none."""
+    first = _seconds_per_call(candidate, 1)
+    if first > _LONG_CALL:
+        return first
+    return _seconds_per_call(candidate, max(1, int(_SHORTEST_SAMPLE / first)))
+
+
 def measure(case: Case, repeats: int) -> Iterator[Row]:
     """Times the candidates in turns, so that a drifting machine slows them all alike."""
     data = layers.data(case) if isinstance(case, Layer) else networks.data(case)
@@ -100,8 +109,7 @@ def measure(case: Case, repeats: int) -> Iterator[Row]:
         for _ in range(repeats):
             for name, candidate in candidates.items():
                 time.sleep(_PAUSE)
-                calls = max(1, int(_SHORTEST_SAMPLE / _seconds_per_call(candidate, 1)))
-                samples[name].append(_seconds_per_call(candidate, calls))
+                samples[name].append(_sample(candidate))
         for name, seconds in samples.items():
             low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
             figures = candidates[name].figures | {

@@ -41,9 +41,11 @@ def _measure(args: argparse.Namespace) -> results.Results:
     from jbn._bench import cases, programs, timing  # Flax is slow to import
 
     on_cpu = not args.target and jax.default_backend() == "cpu"
+    if on_cpu:
+        machine.keep_freed_memory()
     batch = args.batch_size or (8 if on_cpu else 256 if args.target else 64)
     dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
-    every = cases.standard(batch, 96 if on_cpu else 224, dtype)
+    every = cases.standard(batch, 96 if on_cpu else 224, dtype, both_poolings=bool(args.target))
     chosen = [
         c for c in every if any(text.lower() in c.label.lower() for text in args.only or [""])
     ]

@@ -20,7 +20,8 @@ def describe(devices: Sequence[Any]) -> str:
     """The devices, and the implementation that they get."""
     first = devices[0]
     kind = "" if first.device_kind == first.platform else f" ({first.device_kind})"
-    return f"device: {len(devices)} x {first.platform}{kind}\nimplementation: {name_for(first.platform)}"
+    found = f"{len(devices)} x {first.platform}{kind}"
+    return f"device: {found}\nimplementation: {name_for(first.platform)}"
 
 
 def run(args: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jbn._kernels.activations import ACTIVATIONS, Activation
 
@@ -174,7 +175,7 @@ def scalar(name: str, value: Any, low: float, high: float, expected: str) -> Any
         valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not valid:
         raise TypeError(f"`{name}` is {describe(value)}: expected {expected}.")
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return value
     if not low <= float(value) <= high:
         raise ValueError(f"`{name}` is {float(value)}: expected {expected}.")

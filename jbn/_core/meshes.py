@@ -48,12 +48,10 @@ def layout_of(x: Array, axes: tuple[int, ...]) -> Layout:
     return Layout(axes, shards, guessed=mesh.empty)
 
 
-def spread_like(x: Array, axes: tuple[int, ...] | None = None) -> NamedSharding:
-    """The Explicit sharding of `x`, or of a vector that has only `axes` of it."""
+def spread_like(x: Array, axes: tuple[int, ...]) -> NamedSharding:
+    """The Explicit sharding of a vector that has only these axes of `x`."""
     spec = _spec(x)
-    return NamedSharding(
-        _mesh(x), PartitionSpec(*(spec if axes is None else (spec[a] for a in axes)))
-    )
+    return NamedSharding(_mesh(x), PartitionSpec(*(spec[a] for a in axes)))
 
 
 def explicit_among(*values: Array | None) -> Array | None:

@@ -27,7 +27,7 @@ class Moments(NamedTuple):
 
     mean: Array
     var: Array
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 def as_moments(summary: Summary, shape: tuple[Any, ...]) -> Moments:
@@ -100,9 +100,7 @@ def _moments(
 
     if meshes.explicit_among(x) is None:
         return compute(x, mask)
-    return meshes.with_auto_axes(compute, x, Moments(*[meshes.spread_like(x, features)] * 3))(
-        x, mask
-    )
+    return meshes.with_auto_axes(compute, x, meshes.spread_like(x, features))(x, mask)
 
 
 def merge_moments(*parts: Moments) -> Moments:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import NamedSharding, Sharding
 
 _PLATFORM_ALIASES = {"cuda": "gpu", "rocm": "gpu"}
@@ -18,7 +19,7 @@ class PlacementError(ValueError):
 
 
 def _is_concrete(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return isinstance(value, jax.Array) and not isinstance(value, Tracer)
 
 
 def _devices(sharding: Sharding) -> tuple[Any, ...]:
@@ -101,9 +102,10 @@ def _refuse(misplaced: list[str], target: Any) -> None:
     if not isinstance(target, str):
         target = _describe(target) if isinstance(target, Sharding) else _label([target])
     elif target not in ("cpu", jax.default_backend()):
+        extra = "cuda13" if target == "gpu" else target
         advice = (
             f"JAX runs on {jax.default_backend()} here. If the machine has a {target.upper()}, "
-            f"install JAX's build for it (`pip install 'jax[{'cuda13' if target == 'gpu' else target}]'`) "
+            f"install JAX's build for it (`pip install 'jax[{extra}]'`) "
             "and check the driver and JAX_PLATFORMS. `jbn info` shows what JAX found."
         )
     lines = "".join(f"  {line}\n" for line in misplaced)
@@ -148,7 +150,7 @@ def assert_placement(tree: Any, target: Any) -> None:
     target = _checked_target(target)
     misplaced, traced = [], []
     for path, leaf in _leaves("tree", tree):
-        if isinstance(leaf, jax.core.Tracer):
+        if isinstance(leaf, Tracer):
             traced.append((path, leaf))
         elif not isinstance(leaf, jax.Array):
             kind = "a NumPy array" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}"

@@ -68,9 +68,9 @@ def _sums_forward(
 def _sums_backward(kernel: Kernel, _: Layout, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     x, anchor, mask = saved
     # The fence keeps XLA from storing the forward pass's float32 deviations for reuse here.
-    anchor, (d_sum, d_squares) = kernel.fence((anchor, cotangents))
+    anchor, d_sum, slope = kernel.fence((anchor, cotangents[0], 2 * cotangents[1]))
     deviation = _counted(x.astype(anchor.dtype) - anchor, mask)
-    return None, _counted(d_sum + 2 * d_squares * deviation, mask), None, None
+    return None, _counted(d_sum + slope * deviation, mask), None, None
 
 
 _sums_with_rule = jax.custom_vjp(_sums, nondiff_argnums=(0, 1))
@@ -100,17 +100,15 @@ class _Operands(NamedTuple):
     residual: Array | None
     mask: Array | None
 
-    def readable(self, value: Array) -> Array:
-        """False where `value` is masked and not finite."""
-        return jnp.isfinite(value) | self.mask
+    def where_read(self, value: Array, result: Array) -> Array:
+        """`result`, and 0 where `value` is masked and not finite."""
+        if self.mask is None:
+            return result
+        return jnp.where(jnp.isfinite(value) | self.mask, result, 0)
 
     def read(self, value: Array) -> Array:
         value = value.astype(self.gain.dtype)
-        return value if self.mask is None else jnp.where(self.readable(value), value, 0)
-
-    def unread(self, value: Array, cotangent: Array) -> Array:
-        """The transpose of `read` at `value`."""
-        return cotangent if self.mask is None else jnp.where(self.readable(value), cotangent, 0)
+        return self.where_read(value, value)
 
     def deviation(self) -> Array:
         return self.read(self.x) - self.anchor
@@ -131,6 +129,7 @@ def affine(
     mask: Array | None,
 ) -> Array:
     """`activation((x - anchor) * gain + shift + residual)`. The anchor gets no gradient."""
+    anchor, gain, shift = (settings.kernel.fence(vector) for vector in (anchor, gain, shift))
     if varying_axes(x) - (varying_axes(gain) | varying_axes(shift)):
         # Stacked, the two vectors' gradients cross devices in one collective.
         gain, shift = make_varying(jnp.stack([gain, shift]), varying_axes(x))
@@ -167,7 +166,6 @@ def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands
     # have in common, with each other or with the forward pass: up to 3 more passes in bfloat16.
     vectors = operands.anchor, operands.gain, operands.shift
     for_sums, for_dx, anchor = kernel.fence((vectors, vectors, operands.anchor))
-    dy = kernel.fence(dy)
 
     def before_activation(vectors: tuple[Array, Array, Array]) -> tuple[_Operands, Array]:
         own = _Operands(operands.x, *vectors, operands.residual, operands.mask)
@@ -182,11 +180,14 @@ def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands
     d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)
     d_shift = kernel.total(dz, layout)
 
-    own, dz = before_activation(for_dx)
-    dx = own.unread(own.x, dz * own.gain)
+    own, recomputed = before_activation(for_dx)
+    dz = kernel.reuse(dz, recomputed)
+    dx = own.where_read(own.x, dz * own.gain)
     residual = operands.residual
-    d_residual = None if residual is None else operands.unread(residual, dz).astype(residual.dtype)
-    return _Operands(None, None, d_gain, d_shift, d_residual, None), dx
+    d_residual = (
+        None if residual is None else operands.where_read(residual, dz).astype(residual.dtype)
+    )
+    return _Operands._make([None, None, d_gain, d_shift, d_residual, None]), dx
 
 
 _affine_with_rule = jax.custom_vjp(_affine, nondiff_argnums=(0,))

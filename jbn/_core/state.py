@@ -27,7 +27,7 @@ class State(NamedTuple):
 
     mean: Array
     var: Array
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 # The weights of the old value and of the batch's. None: average all batches equally.

@@ -19,7 +19,7 @@ class Summary(NamedTuple):
     mean. The anchor is a constant to autodiff, and the offset carries the mean's derivative.
     """
 
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     anchor: Array
     offset: Array
     var: Array

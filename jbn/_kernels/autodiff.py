@@ -3,4 +3,4 @@
 from jbn._kernels import portable
 from jbn._kernels.anchor import full_mean
 
-KERNEL = portable.KERNEL._replace(anchor=full_mean, custom_vjp=False)
+KERNEL = portable.KERNEL._replace(anchor=full_mean, fence=lambda vectors: vectors, custom_vjp=False)

@@ -83,6 +83,7 @@ KERNEL = Kernel(
     anchor=_anchor,
     total=_total,
     fence=lax.optimization_barrier,
+    reuse=lambda stored, recomputed: recomputed,
     save_gate=_save_gate,
     load_gate=_load_gate,
 )

@@ -15,7 +15,10 @@ class Kernel(NamedTuple):
         anchor: `(x, mask, layout, dtype)`. A value near each channel's mean. Deviations are summed
             about it, so that a large mean cannot cancel the variance.
         total: `(term, layout)`. Sums over the reduced axes and keeps them with size 1.
-        fence: `(tree)`. The identity, which may stop the compiler from fusing across it.
+        fence: `(vectors)`. The identity on a tree of per-channel vectors. Each result is computed
+            once, and the compiler cannot tell that two of them are equal.
+        reuse: `(stored, recomputed)`. Picks one of two equal tensors: the one that an earlier pass
+            computed, or one computed afresh.
         save_gate: `(y, gate, layout)`. Returns `y` and what the backward pass keeps of `gate`,
             the boolean tensor of where the activation lets a gradient through.
         load_gate: `(saved, shape)`. Undoes `save_gate`.
@@ -25,6 +28,7 @@ class Kernel(NamedTuple):
     anchor: Callable[[Array, Array | None, Layout, Any], Array]
     total: Callable[[Array, Layout], Array]
     fence: Callable[[Any], Any]
+    reuse: Callable[[Array, Array], Array]
     save_gate: Callable[[Array, Array, Layout], tuple[Array, Any]]
     load_gate: Callable[[Any, Shape], Array]
     custom_vjp: bool = True

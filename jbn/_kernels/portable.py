@@ -1,5 +1,9 @@
-"""The form for CPU and TPU: plain sums, with every fusion left to the compiler."""
+"""The form for CPU and TPU: plain sums over elementwise terms, which fuse without temporaries."""
 
+from typing import Any
+
+import jax
+import numpy as np
 from jax import Array, lax
 
 from jbn._kernels.anchor import sampled_mean
@@ -11,10 +15,19 @@ def _total(term: Array, layout: Layout) -> Array:
     return term.sum(layout.axes, keepdims=True)
 
 
+def _fence(vectors: Any) -> Any:
+    # XLA:CPU drops barriers before it fuses, and then redoes per-channel arithmetic for every
+    # element. It does not repeat a division, so one by an opaque 1 keeps the vectors computed once.
+    vectors, one = lax.optimization_barrier(vectors), lax.optimization_barrier(np.float32(1))
+    return jax.tree.map(lambda vector: vector / one.astype(vector.dtype), vectors)
+
+
 KERNEL = Kernel(
     anchor=sampled_mean,
     total=_total,
-    fence=lax.optimization_barrier,
+    fence=_fence,
+    # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
+    reuse=lambda stored, recomputed: stored,
     save_gate=lambda y, gate, layout: (y, gate),
     load_gate=lambda saved, shape: saved,
 )

@@ -43,6 +43,10 @@ def _fence(tree: Any) -> Any:
     return _by_platform(lambda kernel, tree: kernel.fence(tree), tree)
 
 
+def _reuse(stored: Array, recomputed: Array) -> Array:
+    return _by_platform(lambda kernel, *both: kernel.reuse(*both), stored, recomputed)
+
+
 def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Any]:
     # Branches must agree in shape, so both forms are saved. The unread one is dead code.
     fenced, bits = gpu.KERNEL.save_gate(y, gate, layout)
@@ -57,7 +61,7 @@ def _load_gate(saved: Any, shape: Shape) -> Array:
 
 
 # Choosing step by step keeps the branches inside the gradient rules, so each rule is traced once.
-_AUTOMATIC = Kernel(_anchor, _total, _fence, _save_gate, _load_gate)
+_AUTOMATIC = Kernel(_anchor, _total, _fence, _reuse, _save_gate, _load_gate)
 
 
 def select(name: str | None, dtype: Any) -> Kernel:

@@ -4,15 +4,16 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jbn._core import checks
 from jbn._core.recompute import keep_norm_inputs
 from jbn._weights.hub import resolve_weights
+from jbn._weights.report import TransferError
 from jbn._weights.transfer import transfer
+from jbn.models._pooling import max_pool
 from jbn.models._small_maps import convolve
 from jbn.nnx import BatchNorm, conv_norm
 
@@ -97,9 +98,7 @@ class _Bottleneck(nnx.Module):
 
 
 def _stem(layers: Sequence[Any], x: Array) -> Array:
-    x = conv_norm(layers[0], layers[1], x)
-    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+    return max_pool(conv_norm(layers[0], layers[1], x))
 
 
 def _stage(blocks: Sequence[Any], x: Array) -> Array:
@@ -175,11 +174,13 @@ def _build(
         lambda: ResNet(parts._replace(rngs=nnx.Rngs(0)), block, depths, num_classes, recompute)
     )
     model.fc = parts.head(model.fc.in_features, num_classes)
+    try:
+        model, _ = transfer(file, model, where="fc")
+    except TransferError as error:
+        # A head of another width stays fresh. Any other fault is the file's.
+        if error.report is None or not error.report.mismatched:
+            raise
     model, _ = transfer(file, model, where=lambda path: not path.startswith("fc/"))
-    with_head, report = transfer(file, model, strict=False)
-    if not report.mismatched:
-        # Either the head fitted, or it is absent and a strict copy says so.
-        model = transfer(file, model)[0] if report.missing or report.unexpected else with_head
     model.eval()
     return model
 

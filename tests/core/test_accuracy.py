@@ -72,7 +72,7 @@ def test_rank_one(dtype, implementation):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", support.quick_only(["float32"], ["float32", "float16"]))
 def test_wide_values(dtype, implementation):
     check(*problem((32, 56, 56, 64), dtype, mean=50, deviation=20, implementation=implementation))
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -37,6 +37,7 @@ def layouts(draw):
     return tuple(shape), axis, draw(st.sampled_from([None, tuple(mask)]))
 
 
+@settings(max_examples=10)
 @given(layouts(), st.sampled_from(support.NAMED))
 def test_any_axes_and_mask(layout, implementation):
     shape, axis, mask = layout

@@ -13,8 +13,11 @@ import jbn
 from tests import reference, support
 from tests.support import EVERY, assert_matches_reference, problem, results
 
+# The default traces both of the forms that have gradient rules.
+IMPLEMENTATIONS = support.quick_only([None], EVERY)
 
-@pytest.fixture(params=EVERY)
+
+@pytest.fixture(params=IMPLEMENTATIONS)
 def fused(request):
     return problem((6, 100, 8), residual=True, activation="relu", implementation=request.param)
 
@@ -75,7 +78,7 @@ def test_eval_shape(fused):
     chex.assert_trees_all_equal_shapes_and_dtypes(shapes["count"], arrays["state"].count)
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("rest", "extra"), [((8,), {}), ((100, 3), {"ghost_size": 2}), ((10, 10, 8), {"masked": True})]
 )
@@ -97,7 +100,7 @@ def test_export_with_a_symbolic_batch(rest, extra, implementation):
     assert_matches_reference(exported.call(arrays), arrays, options)
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_second_order_against_finite_differences(implementation):
     with support.precision_for("float64"):
         arrays, options = problem(

@@ -16,11 +16,12 @@ FUSED = dict(residual=True, activation="relu")
 
 
 def _grid():
-    """Every combination is in the slow run. The quick one has each mode with each split."""
+    """Every combination is in the slow run. The quick one has each mode and split twice."""
     for i, (mode, split) in enumerate(itertools.product(MODES, SPLITS)):
         quick = ((8, 4, 2, 8, 8, 4, 1)[i % 7], NAMED[(i + i // len(SPLITS)) % len(NAMED)])
         for rest in itertools.product((1, 2, 4, 8), NAMED):
-            yield pytest.param(mode, split, *rest, marks=[] if rest == quick else pytest.mark.slow)
+            is_quick = rest == quick and (i + i // len(SPLITS)) % 2 == 0
+            yield pytest.param(mode, split, *rest, marks=[] if is_quick else pytest.mark.slow)
 
 
 def _assert_stays_put(compiled):
@@ -45,7 +46,7 @@ def test_every_layout_gives_the_single_device_answer(mode, split, devices, imple
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("split", ["batch", "batch+channel"])
+@pytest.mark.parametrize("split", support.quick_only(["batch+channel"], ["batch", "batch+channel"]))
 def test_ghost_batches_and_renorm(mode, split):
     arrays, options = problem(
         (16, 4, 10, 4), mask=(16, 4, 1, 1), ghost_size=2, renorm=(1.2, 0.3), implementation="gpu"
@@ -81,9 +82,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "implementation", [i if i == "gpu" else pytest.param(i, marks=pytest.mark.slow) for i in EVERY]
-)
+@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], EVERY))
 @pytest.mark.parametrize(("mode", "shape", "mesh_shape", "spec", "extra"), CASES)
 def test_collectives(mode, shape, mesh_shape, spec, extra, implementation):
     arrays, options = problem(shape, implementation=implementation, activation="silu", **extra)
@@ -105,7 +104,7 @@ def test_collectives(mode, shape, mesh_shape, spec, extra, implementation):
     _assert_stays_put(inference)
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], EVERY))
 @pytest.mark.parametrize("shape", [(1024, 24), (64, 7, 7, 8)])
 def test_a_batch_sharded_only_by_in_shardings_is_not_gathered(shape, implementation):
     arrays, options = problem(shape, implementation=implementation, **FUSED)
@@ -115,7 +114,7 @@ def test_a_batch_sharded_only_by_in_shardings_is_not_gathered(shape, implementat
     _assert_stays_put(step.lower(arrays).compile())
 
 
-@pytest.mark.parametrize("implementation", NAMED)
+@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], NAMED))
 def test_pmap(implementation):
     arrays, options = problem((8, 50, 3), mask=(8, 50, 1), implementation=implementation, **FUSED)
     parts = jax.tree.map(

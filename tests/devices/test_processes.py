@@ -14,6 +14,7 @@ import jbn
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
 
 
+@pytest.mark.slow
 def test_two_processes_train_like_one():
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         if os.environ.get("CI"):

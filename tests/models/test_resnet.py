@@ -6,8 +6,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import jbn
+from jbn.models._pooling import max_pool, plain_max_pool
 from jbn.models._small_maps import convolve
-from tests.support import assert_close
+from tests.support import assert_close, same_bits
 
 EARLY = ["conv1", "bn1", "layer1", "layer2"]
 IMAGES = np.random.default_rng(0).normal(size=(4, 32, 32, 3)).astype(np.float32)
@@ -73,6 +74,13 @@ def test_incomplete_weights_are_refused(tensors, tmp_path, lost):
         jbn.models.resnet18(7, weights=tmp_path / "w.safetensors", rngs=nnx.Rngs(0))
 
 
+def test_the_weights_of_a_deeper_network_are_refused(tensors, tmp_path):
+    extra = {k.replace("layer1.1", "layer1.2"): v for k, v in tensors.items()}
+    save_file(tensors | extra, tmp_path / "w.safetensors")
+    with pytest.raises(jbn.TransferError, match=r"layer1.2.conv1"):
+        jbn.models.resnet18(7, weights=tmp_path / "w.safetensors", rngs=nnx.Rngs(0))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="`num_classes`"):
         jbn.models.resnet18("timm/resnet18.a1_in1k", rngs=nnx.Rngs(0))
@@ -127,3 +135,15 @@ def test_small_maps_convolve_like_xla(size, taps, stride):
     assert_close(
         jax.jit(lambda x, k: convolve(x, k, *settings, **options))(x, kernel), np.asarray(want)
     )
+
+
+@pytest.mark.parametrize("size", [(6, 7), (1, 2)])
+def test_max_pool_has_xlas_values_and_gradient_also_at_ties(size):
+    x = np.random.default_rng(0).integers(-3, 3, (2, *size, 3)).astype(np.float32)
+
+    def outcome(pool):
+        y, pullback = jax.vjp(pool, x)
+        return y, pullback(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape))
+
+    ours, xlas = (jax.jit(outcome, static_argnums=0)(f) for f in (max_pool, plain_max_pool))
+    assert same_bits(ours, xlas)
