@@ -81,7 +81,7 @@ def exchange(summary: Summary, peers: Peers) -> Summary:
         group_of = jnp.asarray(np.array(peers.group_of, np.int32))
         own_group = jnp.where(is_own, group_of, 0).sum(dtype=group_of.dtype)
         table = jnp.where(_rows(group_of == own_group, table), table, 0)
-    count, anchor, offset, var = jnp.unstack(table, axis=1)
+    count, anchor, offset, var = (table[:, field] for field in range(len(summary)))
     return Summary(lax.stop_gradient(count.real), lax.stop_gradient(anchor), offset, var.real)
 
 
