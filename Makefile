@@ -1,6 +1,9 @@
 # Every target makes the environment that it needs, from Python and this file alone.
 PYTHON ?= python3
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
+# Tests import a small part of what is installed, so compiling it all would be a waste.
+PIP_FLAGS = --quiet --no-compile
+.venv/with-examples: PIP_FLAGS = --quiet
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
@@ -31,7 +34,7 @@ $(BIN)/python:
 
 .PRECIOUS: .venv/with-%
 .venv/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install $(PIP_FLAGS) --editable '.[$*]'
 	touch $@
 
 # Byte counts depend on the compiler, so their versions are pinned.
@@ -51,7 +54,7 @@ PYTHON_313 ?= $(shell sh .ci/find-python 3.13)
 
 .venv-%/ready: pyproject.toml Makefile
 	$(or $(WITH),$(error Python 3.13 was not found: pass PYTHON_313=...)) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --editable '.[test]' $(PINS)
+	.venv-$*/bin/python -m pip install $(PIP_FLAGS) --editable '.[test]' $(PINS)
 	touch $@
 
 clean:

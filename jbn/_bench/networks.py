@@ -143,19 +143,20 @@ def _jbn_unit(network: Network, a: Arrays, new: Arrays, *call: Any) -> Array:
 
 
 def _from_units(unit: Any, network: Network, a: Arrays, policy: Any = None) -> tuple[Array, Arrays]:
-    def part(index: int, a: Arrays, x: Array) -> tuple[Array, Arrays]:
+    def part(stages: tuple[int, ...], a: Arrays, x: Array) -> tuple[Array, Arrays]:
         new: Arrays = {}
         bound = functools.partial(unit, network, a, new)
-        if index:
-            return stage(bound, index, x), new
-        padding: Any = "SAME" if network.same_pooling else ((1, 1), (1, 1))
-        x = bound(x, "conv1", "bn1", 2, True, None)
-        return linen.max_pool(x, (3, 3), (2, 2), padding), new
+        if 1 in stages:
+            padding: Any = "SAME" if network.same_pooling else ((1, 1), (1, 1))
+            x = linen.max_pool(bound(x, "conv1", "bn1", 2, True, None), (3, 3), (2, 2), padding)
+        for index in stages:
+            x = stage(bound, index, x)
+        return x, new
 
     run = jax.checkpoint(part, policy=policy, static_argnums=0) if policy else part
     x, statistics = a["images"], {}
-    for index in range(len(_DEPTHS) + 1):
-        x, new = run(index, a, x)
+    for stages in ((1, 2), (3,), (4,)):  # the parts that jbn's ResNet recomputes
+        x, new = run(stages, a, x)
         statistics |= new
     return x.mean((1, 2)) @ a["fc/kernel"].astype(x.dtype) + a["fc/bias"].astype(
         x.dtype

@@ -97,14 +97,14 @@ class _Bottleneck(nnx.Module):
         return conv_norm(self.conv3, self.bn3, h, residual=_shortcut(self.downsample, x))
 
 
-def _stem(layers: Sequence[Any], x: Array) -> Array:
-    return max_pool(conv_norm(layers[0], layers[1], x))
-
-
-def _stage(blocks: Sequence[Any], x: Array) -> Array:
+def _blocks(blocks: Sequence[Any], x: Array) -> Array:
     for block in blocks:
         x = block(x)
     return x
+
+
+def _early(stem: Sequence[Any], blocks: Sequence[Any], x: Array) -> Array:
+    return _blocks(blocks, max_pool(conv_norm(stem[0], stem[1], x)))
 
 
 class ResNet(nnx.Module):
@@ -144,12 +144,12 @@ class ResNet(nnx.Module):
                 f"`images` has shape {x.shape}: expected (batch, height, width, 3). "
                 "For channels first, pass `images.transpose(0, 2, 3, 1)`."
             )
-        stem, stage = _stem, _stage
+        early, late = _early, _blocks
         if self.recompute:
-            stem, stage = (nnx.remat(f, policy=keep_norm_inputs) for f in (_stem, _stage))
-        x = stem((self.conv1, self.bn1), x)
-        for blocks in (self.layer1, self.layer2, self.layer3, self.layer4):
-            x = stage(blocks, x)
+            # Each part keeps its input, so the large early maps all lie inside one.
+            early, late = (nnx.remat(part, policy=keep_norm_inputs) for part in (early, late))
+        x = early((self.conv1, self.bn1), (*self.layer1, *self.layer2), x)
+        x = late(self.layer4, late(self.layer3, x))
         return self.fc(x.mean((1, 2)))
 
 
