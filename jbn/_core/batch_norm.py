@@ -155,16 +155,13 @@ def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
             f"The output `dtype` is {out_dtype}, which would drop the imaginary part of a complex "
             f"argument: pass `dtype=jnp.{dtype}`."
         )
-    if inputs.renorm is not None and (state is None or dtype.kind == "c"):
+    if inputs.renorm is not None and state is None:
         raise ValueError(
-            "`renorm` corrects real input towards running statistics, but "
-            + (
-                "`state` is None: pass a state"
-                if state is None
-                else "`x` is complex: pass real input"
-            )
-            + ", or `renorm=None`."
+            "`renorm` corrects towards running statistics, but `state` is None: "
+            "pass a state, or `renorm=None`."
         )
+    if inputs.renorm is not None and dtype.kind == "c":
+        raise ValueError("`renorm` is not defined for complex input: pass `renorm=None`.")
 
     fixed = state is not None and not training
     ghost_size = checks.ghost_size(given["ghost_size"])

@@ -73,8 +73,8 @@ def with_auto_axes(function: Callable[..., Any], mesh_of: Array, out: Any) -> Ca
 
     def call(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
-                *args
-            )
+            auto = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)
+            return auto(*args)
 
-    return call
+    # A shard_map over the other axes cannot save Auto values for its backward pass: recompute them.
+    return jax.checkpoint(call) if mesh.manual_axes else call

@@ -11,6 +11,7 @@ arithmetic's dtype and only receives the gradient, so that the two rules' shares
 cancel, are added before they are rounded to half precision.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,15 @@ def _varying_alike(*values: Array | None) -> tuple[Any, ...]:
     """Under `shard_map`, a rule's gradients must vary over the same axes as its inputs."""
     axes = frozenset().union(*(varying_axes(v) for v in values if v is not None))
     return tuple(None if v is None else make_varying(v, axes) for v in values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fenced(kernel: Kernel, vector: Array) -> Array:
+    """`kernel.fence`, which is the identity, with no trace of it in the derivative."""
+    return kernel.fence(vector)
+
+
+_fenced.defjvp(lambda kernel, primals, tangents: (_fenced(kernel, *primals), tangents[0]))
 
 
 def deviation_sums(
@@ -129,7 +139,7 @@ def affine(
     mask: Array | None,
 ) -> Array:
     """`activation((x - anchor) * gain + shift + residual)`. The anchor gets no gradient."""
-    anchor, gain, shift = (settings.kernel.fence(vector) for vector in (anchor, gain, shift))
+    anchor, gain, shift = (_fenced(settings.kernel, vector) for vector in (anchor, gain, shift))
     if varying_axes(x) - (varying_axes(gain) | varying_axes(shift)):
         # Stacked, the two vectors' gradients cross devices in one collective.
         gain, shift = make_varying(jnp.stack([gain, shift]), varying_axes(x))

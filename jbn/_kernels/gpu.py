@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jbn._kernels import portable
@@ -51,8 +50,8 @@ def _total(term: Array, layout: Layout) -> Array:
     return partial.sum(run.reduced_axes(layout)).reshape(layout.vector_shape(term.shape))
 
 
-def _bit_values(rank: int) -> np.ndarray:
-    return (1 << np.arange(8, dtype=np.uint8)).reshape((1,) * rank + (8,))
+def _bit_values(rank: int) -> Array:
+    return 1 << lax.broadcasted_iota(jnp.uint8, (1,) * rank + (8,), rank)
 
 
 def _packed(gate: Array, layout: Layout) -> Array:

@@ -1,5 +1,7 @@
 """The one suite that every implementation in the dispatcher's table passes."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -31,6 +33,16 @@ SHAPES = {
     ),
 }  # fmt: skip
 
+
+def _shapes_and_dtypes():
+    """`make test` runs each shape in float32 and in one other dtype, and the slow run the rest."""
+    others = itertools.cycle(["float64", "float16", "bfloat16"])
+    for case, other in zip(SHAPES, others, strict=False):
+        for dtype in support.TOLERANCE:
+            marks = [] if dtype in ("float32", other) else pytest.mark.slow
+            yield pytest.param(case, dtype, marks=marks)
+
+
 OPTIONS = {
     "no scale": dict(absent=["scale"], activation="relu6"),
     "no bias": dict(absent=["bias"], residual=True),
@@ -45,8 +57,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", support.TOLERANCE)
-@pytest.mark.parametrize("case", SHAPES)
+@pytest.mark.parametrize(("case", "dtype"), list(_shapes_and_dtypes()))
 def test_shapes_and_dtypes(case, dtype, implementation):
     with support.precision_for(dtype):
         check(*problem(dtype=dtype, implementation=implementation, **SHAPES[case]))

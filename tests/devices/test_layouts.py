@@ -147,7 +147,7 @@ def test_the_other_functions_on_a_mesh(mode):
         assert leaf.sharding.is_equivalent_to(placed["state"].mean.sharding, 1)
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", support.quick_only([False], [True, False]))
 def test_replicated_vectors_beside_sharded_channels_on_an_explicit_mesh(training):
     arrays, options = problem((8, 6, 16), training=training, **FUSED)
     placed, _ = spread(arrays, options, "explicit", (4, 2), ("a", None, "b"))
@@ -156,3 +156,27 @@ def test_replicated_vectors_beside_sharded_channels_on_an_explicit_mesh(training
         got = jax.jit(lambda a: support.results(a, options))(placed)
     support.assert_matches_reference(got, arrays, options)
     assert got["mean"].sharding.is_fully_replicated
+
+
+@pytest.mark.slow
+def test_gradients_without_jit_on_an_explicit_mesh():
+    arrays, options = problem((8, 6, 16), **FUSED)
+    placed, _ = spread(arrays, options, "explicit", (4, 2), ("a", None, "b"))
+    with jax.set_mesh(placed["x"].sharding.mesh):
+        support.assert_matches_reference(support.results(placed, options), arrays, options)
+
+
+@pytest.mark.parametrize("mode", support.quick_only(["explicit"], ["auto", "explicit"]))
+def test_shard_map_over_some_of_the_axes(mode):
+    arrays, options = problem((8, 6, 16), **FUSED)
+    placed, _ = spread(arrays, options, mode, (4, 2), ("a", None, "b"))
+    specs = {k: jax.P("a") if k in ("x", "residual") else jax.P() for k in placed if k != "dy"}
+    norm = jax.shard_map(
+        lambda given: jbn.batch_norm(**given, **options, axis_name="a"),
+        mesh=placed["x"].sharding.mesh,
+        axis_names={"a"},
+        in_specs=(specs,),
+        out_specs=(jax.P("a"), jax.P()),
+    )
+    got = compile_both_ways(placed, options, norm)(placed)
+    support.assert_matches_reference(got, arrays, options)

@@ -65,7 +65,9 @@ def test_sync_state_weights_by_count(mode):
     assert merged.count.tolist() == [3, 0, 2**24 + 1]
 
 
-@pytest.mark.parametrize("how", ["vmap", "pmap", "shard_map", "unchecked shard_map"])
+@pytest.mark.parametrize(
+    "how", support.quick_only(["shard_map"], ["vmap", "pmap", "shard_map", "unchecked shard_map"])
+)
 def test_groups_pool_among_themselves(how):
     groups = [[0, 3, 1], [2]]
     arrays, options = problem((4, 30, 3), mask=(4, 30, 1), activation="relu")
