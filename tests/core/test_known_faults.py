@@ -164,18 +164,16 @@ def test_a_constant_channel_has_no_negative_variance(norm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", NAMED)
-def test_past_32_bit_indexing(implementation):
+def test_past_32_bit_indexing():
+    # This takes 13 GB, so the implementations run in turn and not as tests side by side.
     rows = 2**20 + 1
-
-    @jax.jit
-    def run(signs):
-        x = jax.lax.optimization_barrier(jnp.broadcast_to(signs[:, None], (rows, 2048)))
-        return jbn.batch_norm(
-            x, None, None, jbn.init_state(2048), training=True, momentum=0,
-            implementation=implementation,
-        )  # fmt: skip
-
-    y, state = run(jnp.asarray(np.resize([1, -1], rows), jnp.bfloat16))
-    assert_allclose(state.var, 1, rtol=1e-5)
-    assert_allclose(np.asarray(y)[-1].astype(np.float32), 1, rtol=2**-8)
+    signs = jnp.asarray(np.resize([1, -1], (rows, 1)), jnp.bfloat16)
+    for implementation in NAMED:
+        norm = functools.partial(
+            jbn.batch_norm, training=True, momentum=0, implementation=implementation
+        )
+        x = jnp.broadcast_to(signs, (rows, 2048))
+        y, state = jax.jit(norm, donate_argnums=0)(x, None, None, jbn.init_state(2048))
+        assert_allclose(state.var, 1, rtol=1e-5)
+        assert_allclose(y[-1].astype(jnp.float32), 1, rtol=2**-8)
+        y.delete()
