@@ -18,6 +18,8 @@ SPLITS = {
     "batch+channel": (lambda n: (max(n // 2, 1), min(n, 2)), ("a", None, None, "b")),
 }
 MODES = ["auto", "explicit", "shard_map", "unchecked shard_map"]
+# These tests are about partitioning, which comes before machine code is optimized.
+_QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def mesh_of(shape, mode="auto"):
@@ -54,8 +56,8 @@ def spread(arrays, options, mode, mesh_shape, spec):
 
 
 def compile_both_ways(placed, options, norm, **how):
-    return jax.jit(lambda a: results(a, options, norm=norm, **how)).lower(placed).compile()
+    return jax.jit(lambda a: results(a, options, norm=norm, **how)).lower(placed).compile(_QUICKLY)
 
 
 def compile_forward(placed, norm):
-    return jax.jit(norm).lower({k: v for k, v in placed.items() if k != "dy"}).compile()
+    return jax.jit(norm).lower({k: v for k, v in placed.items() if k != "dy"}).compile(_QUICKLY)

@@ -16,12 +16,14 @@ FUSED = dict(residual=True, activation="relu")
 
 
 def _grid():
-    """Every combination is in the slow run. The quick one has each mode and split twice."""
+    """Every distinct layout is in the slow run. The quick one has each mode and each split."""
     for i, (mode, split) in enumerate(itertools.product(MODES, SPLITS)):
-        quick = ((8, 4, 2, 8, 8, 4, 1)[i % 7], NAMED[(i + i // len(SPLITS)) % len(NAMED)])
-        for rest in itertools.product((1, 2, 4, 8), NAMED):
-            is_quick = rest == quick and (i + i // len(SPLITS)) % 2 == 0
-            yield pytest.param(mode, split, *rest, marks=[] if is_quick else pytest.mark.slow)
+        turn = i + i // len(SPLITS)
+        # On fewer devices, a split would repeat an earlier one.
+        counts = (1, 2, 4, 8) if split == "batch" else (4, 8) if "+" in split else (2, 4, 8)
+        quick = None if turn % 2 else (counts[-1 - turn // 2 % 2], NAMED[turn // 2 % len(NAMED)])
+        for rest in itertools.product(counts, NAMED):
+            yield pytest.param(mode, split, *rest, marks=[] if rest == quick else pytest.mark.slow)
 
 
 def _assert_stays_put(compiled):
