@@ -38,12 +38,21 @@ def _block_rows(length: int, size: Any) -> int:
     return next((n for n in range(most, most // 2, -1) if length % n == 0), even)
 
 
+def _splits_well(term: Array, layout: Layout) -> bool:
+    """Whether XLA's cut of a reduction, into about sqrt(count) parts, leaves enough of them."""
+    count = layout.count(term.shape)
+    return isinstance(term.size, int) and term.size >= _FEWEST_PARTIALS * math.sqrt(count)
+
+
 def _total(term: Array, layout: Layout) -> Array:
     run = longest_run(term.shape, _trusted(layout))
     # XLA reduces the innermost axis well by itself.
     if run is None or run.length < _FEWEST_ROWS or run.stop == term.ndim:
         return portable.KERNEL.total(term, layout)
     rows = _block_rows(run.length, term.size)
+    # Uneven blocks need padding, which XLA:CPU stores. Do without where XLA's own cut serves.
+    if run.length % rows and _splits_well(term, layout):
+        return portable.KERNEL.total(term, layout)
     blocks = in_segments(run.cut(term), run.row_axis, rows)
     # Without the barrier, XLA merges the two stages into one long reduction.
     partial = lax.optimization_barrier(blocks.sum(run.row_axis + 1))

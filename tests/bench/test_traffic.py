@@ -56,6 +56,7 @@ def test_a_layer_is_at_the_floor(shape, dtype, activation, residual):
         Layer((256, 512, 7, 7), axis=1),
         Layer((16, 10007, 64)),
         Layer((10007, 1024)),
+        Layer((2**20 + 1, 512)),
         Layer((64, 56, 56, 60), residual=True),
     ],
     ids=lambda layer: layer.label,
