@@ -164,7 +164,8 @@ def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Ar
     activation = settings.activation
     # Recomputing the gate is free only where the backward pass reads all of z's inputs anyway.
     if activation and activation.is_gate and (settings.fixed or operands.residual is not None):
-        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout)
+        owner = None if settings.fixed else operands.gain
+        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout, owner)
     return y, (operands, gate)
 
 
@@ -184,7 +185,7 @@ def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands
             return own, dz
         if gate is None:
             return own, activation.chain(activation.slope(own.before_activation()), dz)
-        return own, activation.chain(kernel.load_gate(gate, dz.shape), dz)
+        return own, activation.chain(kernel.load_gate(gate, dz.shape, own.gain), dz)
 
     own, dz = before_activation(for_sums)
     d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)

@@ -28,6 +28,6 @@ KERNEL = Kernel(
     fence=_fence,
     # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
     reuse=lambda stored, recomputed: stored,
-    save_gate=lambda y, gate, layout: (y, gate),
-    load_gate=lambda saved, shape: saved,
+    save_gate=lambda y, gate, layout, owner: (y, gate),
+    load_gate=lambda saved, shape, owner: saved,
 )

@@ -47,17 +47,18 @@ def _reuse(stored: Array, recomputed: Array) -> Array:
     return _by_platform(lambda kernel, *both: kernel.reuse(*both), stored, recomputed)
 
 
-def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Any]:
+def _save_gate(y: Array, gate: Array, layout: Layout, owner: Array | None) -> tuple[Array, Any]:
     # Branches must agree in shape, so both forms are saved. The unread one is dead code.
-    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout)
+    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout, owner)
     y = _by_platform(lambda kernel, *ys: ys[kernel is gpu.KERNEL], y, fenced)
     return y, (gate, bits)
 
 
-def _load_gate(saved: Any, shape: Shape) -> Array:
-    return _by_platform(
-        lambda kernel, *forms: kernel.load_gate(forms[kernel is gpu.KERNEL], shape), *saved
-    )
+def _load_gate(saved: Any, shape: Shape, owner: Array) -> Array:
+    def load(kernel: Kernel, forms: Any, owner: Array) -> Array:
+        return kernel.load_gate(forms[kernel is gpu.KERNEL], shape, owner)
+
+    return _by_platform(load, saved, owner)
 
 
 # Choosing step by step keeps the branches inside the gradient rules, so each rule is traced once.

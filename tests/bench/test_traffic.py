@@ -23,6 +23,7 @@ SHAPES = [
     (24, 14, 14, 1024),
     (128, 13, 13, 250),
     (8, 149, 149, 32),
+    (24, 35, 35, 320),
     (64, 3000, 80),
     (8, 32, 32, 32, 24),
     (8192, 1024),
@@ -75,18 +76,13 @@ def _resnet50(mode, candidate):
 
 @pytest.mark.parametrize(
     ("mode", "moved", "memory"),
-    [
-        # With XLA's own max pooling, the functions miss 0.97: see docs/performance.md.
-        ("all trainable", 0.93, {"jbn": 0.97, "jbn-functions": 0.98}),
-        ("statistics fixed", 0.82, {"jbn": 0.6, "jbn-functions": 0.6}),
-        ("all frozen", 0.92, {"jbn": 0.33, "jbn-functions": 0.33}),
-    ],
+    [("all trainable", 0.93, 0.97), ("statistics fixed", 0.82, 0.6), ("all frozen", 0.92, 0.33)],
 )
 def test_resnet50(mode, moved, memory):
     flax = _resnet50(mode, "flax")
-    for candidate, most in memory.items():
+    for candidate in ("jbn", "jbn-functions"):
         assert _resnet50(mode, candidate).moved_bytes <= moved * flax.moved_bytes
-        assert _resnet50(mode, candidate).memory_bytes <= most * flax.memory_bytes
+        assert _resnet50(mode, candidate).memory_bytes <= memory * flax.memory_bytes
 
 
 def test_recomputing_saves_memory():
@@ -106,8 +102,10 @@ def test_other_cards(target):
 
 
 @pytest.mark.parametrize("shape", [(256, 56, 56, 64), (256, 7, 7, 512), (8192, 1024)], ids=str)
-def test_eight_gpus_gather_nothing(shape):
-    layer, mesh = Layer(shape, "bfloat16"), Mesh(targets.devices("h100", 8), ("a",))
+@pytest.mark.parametrize("residual", [False, True])
+def test_eight_gpus_gather_nothing(shape, residual):
+    layer = Layer(shape, "bfloat16", residual=residual)
+    mesh = Mesh(targets.devices("h100", 8), ("a",))
 
     def place(leaf):
         sharding = NamedSharding(mesh, P("a") if leaf.ndim > 1 else P())
