@@ -1,6 +1,7 @@
 """Small inputs on which other libraries go wrong, with their right values."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -164,8 +165,11 @@ def test_a_constant_channel_has_no_negative_variance(norm):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 * 2**30, reason="under 20 GiB"
+)
 def test_past_32_bit_indexing():
-    # This takes 13 GB, so the implementations run in turn and not as tests side by side.
+    # This takes 13 GiB, so the implementations run in turn and not as tests side by side.
     rows = 2**20 + 1
     signs = jnp.asarray(np.resize([1, -1], (rows, 1)), jnp.bfloat16)
     for implementation in NAMED:

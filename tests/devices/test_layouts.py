@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jbn
+from jbn._kernels import gpu
 from tests import support
 from tests.devices.layouts import MODES, SPLITS, compile_both_ways, compile_forward, spread
 from tests.support import EVERY, NAMED, operations, problem
@@ -45,6 +46,18 @@ def test_every_layout_gives_the_single_device_answer(mode, split, devices, imple
     for name, leaf in placed["state"]._asdict().items():
         assert got[name].sharding.is_equivalent_to(leaf.sharding, 1)
     assert got["y"].sharding.is_equivalent_to(placed["x"].sharding, 4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_mask_of_a_large_residual_layer(mode, monkeypatch):
+    monkeypatch.setattr(gpu, "_LARGE", 0)
+    arrays, options = problem((8, 3, 11, 64), implementation="gpu", **FUSED)
+    mesh_shape, spec = SPLITS["batch+channel"]
+    placed, norm = spread(arrays, options, mode, mesh_shape(8), spec)
+    compiled = compile_both_ways(placed, options, norm)
+    assert operations(compiled, "or")
+    support.assert_matches_reference(compiled(placed), arrays, options)
+    _assert_stays_put(compiled)
 
 
 @pytest.mark.parametrize("mode", MODES)
