@@ -53,10 +53,7 @@ def _devices(count: int) -> list[Any]:
         # This fails once JAX has started, and then the devices are what they are.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
-    try:
-        found = jax.local_devices()
-    except RuntimeError as error:
-        raise OSError(f"JAX could not start: {error}") from None
+    found = info.local_devices()
     if len(found) < count:
         raise ValueError(
             f"--devices is {count}, but JAX found {len(found)} {found[0].platform} devices. "

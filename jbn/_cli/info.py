@@ -16,6 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
+def local_devices() -> list[Any]:
+    """Starts JAX, and returns this process's devices."""
+    try:
+        return jax.local_devices()
+    except RuntimeError as error:
+        raise OSError(f"JAX could not start: {error}") from None
+
+
 def describe(devices: Sequence[Any]) -> str:
     """The devices, and the implementation that they get."""
     first = devices[0]
@@ -31,10 +39,7 @@ def run(args: argparse.Namespace) -> int:
     for variable in ("JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES"):
         if variable in os.environ:
             print(f"{variable}: {os.environ[variable]}")
-    try:
-        devices = jax.devices()
-    except RuntimeError as error:
-        raise OSError(f"JAX could not start: {error}") from None
+    devices = local_devices()
     print(describe(devices))
     if devices[0].platform == "cpu" and shutil.which("nvidia-smi"):
         print(

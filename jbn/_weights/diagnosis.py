@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jbn._core.moments import Moments
+from jbn._weights import tensors
 from jbn._weights.diagnosis_report import Diagnosis, Problem, Row
 
 # A channel is stale beyond this drift, and a layer when this share of its channels is.
@@ -190,11 +191,7 @@ def _to_host(name: str, array: Any) -> Any:
             f"`diagnose` reads values, and {name!r} has none: call it outside `jit`, on a model "
             "that did not come from `eval_shape`."
         )
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        from jax.experimental import multihost_utils
-
-        array = multihost_utils.process_allgather(array, tiled=True)
-    array = np.asarray(array)
+    array = tensors.to_host(array)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 

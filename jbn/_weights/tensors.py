@@ -97,6 +97,17 @@ def is_numeric(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.number) or jnp.issubdtype(dtype, jnp.bool_)
 
 
+def to_host(array: Any) -> np.ndarray:
+    """The whole array, also if other processes hold parts of it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental import multihost_utils
+
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
 def from_array(array: Any, path: Key) -> Tensor:
     """Wraps an array of JAX or NumPy."""
 
@@ -106,13 +117,7 @@ def from_array(array: Any, path: Key) -> Tensor:
                 f"{'/'.join(path)} has a shape but no values: it comes from `eval_shape` or is "
                 "being traced. Pass a model with real weights, outside `jit`."
             )
-        if isinstance(array, jax.Array) and not (
-            array.is_fully_addressable or array.is_fully_replicated
-        ):
-            from jax.experimental import multihost_utils
-
-            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-        return np.asarray(array)
+        return to_host(array)
 
     return Tensor(tuple(array.shape), array.dtype, read)
 
