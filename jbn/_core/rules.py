@@ -189,6 +189,10 @@ def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands
 
     own, dz = before_activation(for_sums)
     d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)
+    if activation and gate is None:
+        # XLA:GPU may store a slope that the two sums share. Given one each, it puts the sums
+        # in one kernel, where the two become one again.
+        dz = kernel.reuse(dz, before_activation(kernel.fence(vectors))[1])
     d_shift = kernel.total(dz, layout)
 
     own, recomputed = before_activation(for_dx)

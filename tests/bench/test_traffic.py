@@ -48,6 +48,14 @@ def test_a_layer_is_at_the_floor(shape, dtype, activation, residual):
     assert (10 if residual else 8) <= passes <= slack * (10.125 if residual else 8)
 
 
+@pytest.mark.parametrize("activation", ["relu", "relu6", "silu"])
+@pytest.mark.parametrize(
+    "shape", [(64, 71, 71, 96), (8, 103, 103, 192), (322627, 96), (69128, 320)], ids=str
+)
+def test_no_slope_is_stored_where_blocks_are_padded(shape, activation):
+    assert 8 <= row(Layer(shape, "bfloat16", activation)).passes <= 8.4
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "layer",
