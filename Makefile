@@ -7,13 +7,16 @@ PIP_FLAGS = --quiet --no-compile
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-.PHONY: demo test test-slow test-peers test-notebooks test-traffic test-versions lint clean
+.PHONY: demo test test-gpu test-slow test-peers test-notebooks test-traffic test-versions lint clean
 
 demo: .venv/with-examples
 	$(BIN)/jbn finetune $(FLAGS)
 
 test: .venv/with-test
 	$(PYTEST)
+
+test-gpu: .venv/with-test
+	$(PYTEST) -m gpu
 
 test-slow: .venv/with-test
 	$(PYTEST) -m 'slow and not peers and not traffic'

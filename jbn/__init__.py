@@ -9,6 +9,7 @@ from jbn._core.moments import Moments, merge_moments, moments
 from jbn._core.placement import PlacementError, assert_placement
 from jbn._core.recompute import keep_norm_inputs
 from jbn._core.state import State, init_state, sync_state, update_state
+from jbn._version import __version__ as __version__
 from jbn._weights.export import to_torch
 from jbn._weights.peers import norm_settings
 from jbn._weights.report import TransferError, TransferReport
@@ -18,8 +19,6 @@ if _typing.TYPE_CHECKING:
     from jbn import linen as linen
     from jbn import models as models
     from jbn import nnx as nnx
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DegenerateBatchWarning",

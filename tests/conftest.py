@@ -6,7 +6,16 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import hypothesis
 import jax
 
-jax.config.update("jax_num_cpu_devices", 8)
+
+def pytest_configure(config):
+    """`-m gpu` runs on the GPU. All other tests run on 8 CPU devices, even if a GPU is visible."""
+    jax.config.update("jax_num_cpu_devices", 8)
+    if config.getoption("markexpr") == "gpu":
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # For the commands that tests start.
+        jax.config.update("jax_platforms", "cpu")
+
 
 hypothesis.settings.register_profile(
     "jbn",

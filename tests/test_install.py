@@ -31,4 +31,5 @@ def test_a_wheel_works_without_extras(tmp_path):
     run(tmp_path / "env/bin/pip", "install", "--no-compile", wheel)
     assert run(tmp_path / "env/bin/python", "-c", BOTH_LAYERS) == "[-1.0, 1.0] [-1.0, 1.0]\n"
     assert "implementation:" in run(tmp_path / "env/bin/jbn", "info")
+    assert "All checks passed." in run(tmp_path / "env/bin/jbn", "check")
     assert "jbn[examples]" in run(tmp_path / "env/bin/jbn", "finetune", status=2)

@@ -4,6 +4,7 @@ from jbn._bench.layers import Layer
 from jbn._bench.networks import MODES, Network
 
 Case = Layer | Network
+FORWARD, BOTH_WAYS = "forward", "forward+backward"
 
 
 def standard(batch: int, side: int, dtype: str, *, both_poolings: bool) -> list[Case]:
@@ -26,3 +27,24 @@ def standard(batch: int, side: int, dtype: str, *, both_poolings: bool) -> list[
         *(Network(mode, batch, side, dtype) for mode in MODES),
         *(Network(mode, batch, side, dtype, True) for mode in MODES if both_poolings),
     ]
+
+
+def most_telling_first(cases: list[Case]) -> list[Case]:
+    """The order for a run that may be cut short: one case of each kind, then the others.
+
+    Layers of a kind have the same rank and options. Networks take long, so one comes early.
+    """
+
+    def kind(case: Case) -> object:
+        return (len(case.shape), *case[2:]) if isinstance(case, Layer) else None
+
+    def urgency(case: Case) -> int:
+        first = next(other for other in cases if kind(other) == kind(case))
+        if first.label != case.label:
+            return 3 if isinstance(case, Layer) else 4
+        if not isinstance(case, Layer):
+            return 1
+        usual = len(case.shape) == 4 and case.axis == -1 and not case.masked
+        return 0 if usual and case.activation != "silu" else 2
+
+    return sorted(cases, key=urgency)

@@ -1,16 +1,17 @@
 """Single layers to measure, as jbn and as Flax compute them."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen
 from jax import Array, lax
 
-import jbn
+from jbn._core.batch_norm import batch_norm
+from jbn._core.state import State, init_state
 
 MOMENTUM, EPSILON = 0.9, 1e-5
 _ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
@@ -42,17 +43,21 @@ class Layer(NamedTuple):
         """The bytes in one pass over the tensor."""
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
+    def floor(self, backward: bool) -> int:
+        """The fewest passes that can compute it."""
+        return 8 + 2 * self.residual if backward else 3 + self.residual
+
 
 class Data(NamedTuple):
     """The arrays of one call. `dy` is the upstream gradient."""
 
-    x: Any
-    scale: Any
-    bias: Any
-    residual: Any
-    state: jbn.State
-    mask: Any
-    dy: Any
+    x: Array
+    scale: Array
+    bias: Array
+    residual: Array | None
+    state: State
+    mask: Array | None
+    dy: Array
 
 
 Norm = Callable[[Data], tuple[Array, tuple[Array, Array]]]
@@ -65,25 +70,26 @@ def shapes(layer: Layer) -> Data:
     positions = list(layer.shape)
     positions[layer.axis] = 1
     mask = jax.ShapeDtypeStruct(positions, bool) if layer.masked else None
-    state = jax.eval_shape(lambda: jbn.init_state(vector.shape))
-    return Data(tensor, vector, vector, tensor if layer.residual else None, state, mask, tensor)
+    state = jax.eval_shape(lambda: init_state(vector.shape))
+    residual = tensor if layer.residual else None
+    return Data._make([tensor, vector, vector, residual, state, mask, tensor])
 
 
 def data(layer: Layer) -> Data:
     """Seeded random arrays on the default device."""
-    rng = np.random.default_rng(0)
+    seeds = itertools.count()
 
     def fill(spec: jax.ShapeDtypeStruct) -> Array:
-        values = rng.standard_normal(spec.shape, np.float32)
-        return jnp.asarray(values > -1 if spec.dtype == bool else values + 0.5, spec.dtype)
+        values = jax.random.normal(jax.random.key(next(seeds)), spec.shape)
+        return values > -1 if spec.dtype == bool else (values + 0.5).astype(spec.dtype)
 
-    state = jbn.init_state(layer.shape[layer.axis])
+    state = init_state(layer.shape[layer.axis])
     return jax.tree.map(fill, shapes(layer))._replace(state=state)
 
 
 def _jbn(layer: Layer) -> Norm:
     def norm(d: Data) -> Any:
-        y, state = jbn.batch_norm(
+        y, state = batch_norm(
             d.x,
             d.scale,
             d.bias,

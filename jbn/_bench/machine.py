@@ -10,12 +10,12 @@ from pathlib import Path
 
 import jax
 
-import jbn
+from jbn._version import __version__
 
 
 def versions() -> dict[str, str]:
     """Those of Python, jbn, and the installed packages that matter to it."""
-    found = {"jbn": jbn.__version__, "python": platform.python_version()}
+    found = {"jbn": __version__, "python": platform.python_version()}
     for name in (
         "jax",
         "jaxlib",

@@ -1,28 +1,41 @@
-"""Compiling a case's candidates, for the device at hand or for an absent GPU."""
+"""Compiling a case's JAX candidates, for the device at hand or for an absent GPU."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax import Array, lax
+from jax.stages import Compiled
 
-from jbn._bench import layers, networks, targets, traffic
-from jbn._bench.cases import Case
+from jbn._bench import failures, layers, networks, targets, traffic
+from jbn._bench.cases import BOTH_WAYS, Case
 from jbn._bench.layers import Layer
 from jbn._bench.results import Row
 
-FORWARD, BOTH_WAYS = "forward", "forward+backward"
+Argument: TypeAlias = layers.Data | networks.Arrays
+Function: TypeAlias = Callable[[Any], Any]
+Workload: TypeAlias = list[list[Argument]]
+"""For each launch in turn, the argument of each of its calls."""
 
 
-def functions(case: Case, direction: str) -> dict[str, Callable[[Any], Any]]:
-    """The JAX candidates, by name."""
+class Candidate(NamedTuple):
+    """`launch` starts the next launch of a workload, and `wait` blocks until it is done."""
+
+    launch: Callable[[], object]
+    wait: Callable[[object], object]
+    figures: dict[str, Any]
+
+
+def functions(case: Case, direction: str) -> dict[str, Function]:
+    """The JAX candidates, by name. Each returns its output, statistics and any gradients."""
     if not isinstance(case, Layer):
         return networks.candidates(case)
     wrap = layers.with_backward if direction == BOTH_WAYS else lambda norm: norm
     return {name: wrap(norm) for name, norm in layers.candidates(case).items()}
 
 
-def compile_timed(function: Callable[[Any], Any], argument: Any) -> tuple[Any, dict[str, Any]]:
+def compile_timed(function: Function, argument: Argument) -> tuple[Compiled, dict[str, Any]]:
     """The compiled program, and its figures for a `Row`."""
     jax.clear_caches()  # or a candidate would gain from the traces of the one before
     start = time.perf_counter()
@@ -32,20 +45,69 @@ def compile_timed(function: Callable[[Any], Any], argument: Any) -> tuple[Any, d
     return compiled, {"compile_seconds": seconds, "memory_bytes": memory}
 
 
-def count_bytes(case: Case, target: str, only: tuple[str, ...] | None = None) -> list[Row]:
-    """What each candidate, or `only` some, would move on that GPU, forward and backward."""
-    sharding = jax.sharding.SingleDeviceSharding(targets.devices(target)[0])
-    argument = jax.tree.map(
+def one_after_another(function: Function) -> Callable[[list[Argument]], list[object]]:
+    """One program that calls `function` on each argument. Barriers keep the calls apart."""
+    once = jax.jit(function)
+
+    def program(arguments: list[Argument]) -> list[object]:
+        results = [once(arguments[0])]
+        for argument in arguments[1:]:
+            results[-1], argument = lax.optimization_barrier((results[-1], argument))
+            results.append(once(argument))
+        return results
+
+    return program
+
+
+def candidate(
+    function: Function, first: list[Argument], turns: Iterator[list[Argument]]
+) -> tuple[Candidate, list[Array]]:
+    """A candidate that takes its launches from `turns`, and its output and gradients."""
+    once, figures = compile_timed(function, first[0])
+    result = once(first[0])
+    if len(first) > 1:
+        run = jax.jit(one_after_another(function)).lower(first).compile()
+    else:
+        run = lambda arguments: once(arguments[0])  # noqa: E731
+    # PyTorch stores another variance, so the statistics, in second place, are left out.
+    compared = jax.block_until_ready(jax.tree.leaves((result[0], result[2:])))
+    return Candidate(lambda: run(next(turns)), jax.block_until_ready, figures), compared
+
+
+def abstract_argument(case: Case, target: str | None) -> Argument:
+    """The shapes of the case's data, placed on that absent GPU."""
+    sharding = target and jax.sharding.SingleDeviceSharding(targets.devices(target)[0])
+    return jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
         layers.shapes(case) if isinstance(case, Layer) else networks.shapes(case),
     )
-    rows = []
-    for name, function in functions(case, BOTH_WAYS).items():
-        if only is None or name in only:
-            compiled, figures = compile_timed(function, argument)
-            kernels = traffic.kernels(compiled.as_text())
-            moved = sum(kernel.moved for kernel in kernels)
-            passes = moved / case.nbytes if isinstance(case, Layer) else None
-            figures |= {"moved_bytes": moved, "passes": passes, "kernels": len(kernels)}
-            rows.append(Row(case.label, case.dtype, BOTH_WAYS, name, **figures))
-    return rows
+
+
+def count(case: Case, name: str, target: str, *, arithmetic: bool = True) -> Row:
+    """What one candidate would move and compute on that GPU, forward and backward."""
+    function = functions(case, BOTH_WAYS)[name]
+    compiled, figures = compile_timed(function, abstract_argument(case, target))
+    kernels = traffic.kernels(compiled.as_text() or "")
+    moved = sum(kernel.moved for kernel in kernels)
+    passes = moved / case.nbytes if isinstance(case, Layer) else None
+    figures |= {"moved_bytes": moved, "passes": passes, "kernels": len(kernels)}
+    if arithmetic:
+        # XLA gives no costs for an absent device. The mathematics is the same on a CPU.
+        costs: Any = jax.jit(function).lower(abstract_argument(case, None)).cost_analysis()
+        operations = round(costs["flops"])
+        bound = targets.CARDS[target].least_seconds(moved, operations, case.dtype)
+        figures |= {"operations": operations, "bound_seconds": bound}
+    return Row(case.label, case.dtype, BOTH_WAYS, name, **figures)
+
+
+def count_all(
+    case: Case, target: str, skip: Container[str], announce: Callable[[str, str], None]
+) -> Iterator[Row]:
+    """`count` for every candidate but those in `skip`."""
+    for name in functions(case, BOTH_WAYS):
+        if name not in skip:
+            announce(BOTH_WAYS, name)
+            try:
+                yield count(case, name, target)
+            except Exception as error:
+                yield Row(case.label, case.dtype, BOTH_WAYS, name, problem=failures.describe(error))

@@ -1,108 +1,156 @@
 """The same cases in PyTorch, with its channels-last memory format where the case has it."""
 
+import functools
+import itertools
+import os
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
 
 from jbn._bench import networks
-from jbn._bench.cases import Case
+from jbn._bench.cases import BOTH_WAYS, Case
 from jbn._bench.layers import EPSILON, MOMENTUM, Data, Layer
-from jbn._bench.networks import Arrays, Network
-from jbn._bench.programs import BOTH_WAYS
+from jbn._bench.networks import Network
+from jbn._bench.programs import Argument, Candidate, Workload
 from jbn._extras import require
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 torch: Any = require("torch", "Timing PyTorch")
 _F = torch.nn.functional
 
-# The forward function, the tensors to differentiate, and the upstream gradient.
-_Problem = tuple[Callable[[], Any], list[Any], Any]
+Tensor: TypeAlias = Any  # PyTorch is optional, so its types cannot be named.
+Tensors: TypeAlias = dict[str, Tensor]
+
+_KERNELS = {
+    "aten::cudnn_batch_norm": "cuDNN",
+    "aten::miopen_batch_norm": "MIOpen",
+    "aten::native_batch_norm": "native",
+}
 
 
-def _tensor(array: Any, device: str) -> Any:
-    values = torch.from_numpy(np.array(array, np.float32))
-    return values.to(device, getattr(torch, str(array.dtype)))
+def _tensors(case: Case, argument: Argument, differentiate: bool) -> Tensors:
+    """Copies of the arrays, with those that get a gradient in the order of JAX's gradients."""
+    if isinstance(argument, Data):
+        arrays = argument._asdict() | argument.state._asdict()
+        trained = {"x", "scale", "bias", "residual"}
+    else:
+        arrays = dict(sorted(argument.items()))
+        trained = {path for path in arrays if isinstance(case, Network) and case.trains(path)}
+    return {
+        name: torch.from_dlpack(array).clone().requires_grad_(differentiate and name in trained)
+        for name, array in jax.block_until_ready(arrays).items()
+        if isinstance(array, Array)
+    }
 
 
-def _norm(x: Any, vectors: list[Any], training: bool, residual: Any, activation: Any) -> Any:
+def _norm(
+    x: Tensor, vectors: list[Tensor], training: bool, residual: Tensor, activation: str | None
+) -> Tensor:
     y = _F.batch_norm(x, *vectors, training, 1 - MOMENTUM, EPSILON)
     y = y if residual is None else y + residual
     return getattr(_F, activation)(y) if activation else y
 
 
-def _layer(layer: Layer, data: Data, device: str) -> _Problem:
-    x, scale, bias, residual, mean, var, dy = (
-        None if array is None else _tensor(array, device)
-        for array in (*data[:4], data.state.mean, data.state.var, data.dy)
-    )
+def features_second(tensor: Tensor, axis: int) -> Tensor:
+    """A view with the features on axis 1, in a memory format that PyTorch has a kernel for.
 
-    def features_second(tensor: Any) -> Any:
-        return None if tensor is None else tensor.movedim(layer.axis, 1)
-
-    def forward() -> Any:
-        vectors = [mean, var, scale, bias]
-        y = _norm(features_second(x), vectors, True, features_second(residual), layer.activation)
-        return y.movedim(1, layer.axis)
-
-    return forward, [t for t in (x, scale, bias, residual) if t is not None], dy
+    It has no channels-last format for rank 3, and takes a slow strided path. So that gets rank 4.
+    """
+    moved = tensor.movedim(axis, 1)
+    return tensor.unsqueeze(2).movedim(-1, 1) if axis == -1 and tensor.ndim == 3 else moved
 
 
-def _network(network: Network, data: Arrays, device: str) -> _Problem:
-    a = {path: _tensor(array, device) for path, array in sorted(data.items())}
+def _layer(layer: Layer, t: Tensors) -> Tensor:
+    residual = features_second(t["residual"], layer.axis) if layer.residual else None
+    vectors = [t[name] for name in ("mean", "var", "scale", "bias")]
+    y = _norm(features_second(t["x"], layer.axis), vectors, True, residual, layer.activation)
+    return y.movedim(1, layer.axis).reshape(layer.shape)
 
-    def unit(x: Any, conv: str, norm: str, stride: int, relu: bool, residual: Any) -> Any:
+
+def _network(network: Network, a: Tensors) -> Tensor:
+    def unit(x: Tensor, conv: str, norm: str, stride: int, relu: bool, residual: Tensor) -> Tensor:
         kernel = a[f"{conv}/kernel"].permute(3, 2, 0, 1)
         kernel = kernel.to(x.dtype).contiguous(memory_format=torch.channels_last)
         h = _F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
         vectors = [a[f"{norm}/{name}"] for name in ("mean", "var", "scale", "bias")]
         return _norm(h, vectors, network.uses_batch(norm), residual, "relu" if relu else None)
 
-    def forward() -> Any:
-        x = unit(a["images"].permute(0, 3, 1, 2), "conv1", "bn1", 2, True, None)
-        x = _F.max_pool2d(x, 3, 2, 1)
-        for index in (1, 2, 3, 4):
-            x = networks.stage(unit, index, x)
-        logits = x.mean((2, 3)) @ a["fc/kernel"].to(x.dtype) + a["fc/bias"].to(x.dtype)
-        return -logits.float().log_softmax(-1)[:, 0].mean()
-
-    return forward, [tensor for path, tensor in a.items() if network.trains(path)], None
+    x = unit(a["images"].permute(0, 3, 1, 2), "conv1", "bn1", 2, True, None)
+    x = _F.max_pool2d(x, 3, 2, 1)
+    for index in (1, 2, 3, 4):
+        x = networks.stage(unit, index, x)
+    logits = x.mean((2, 3)) @ a["fc/kernel"].to(x.dtype) + a["fc/bias"].to(x.dtype)
+    return -logits.float().log_softmax(-1)[:, 0].mean()
 
 
-def candidates(case: Case, direction: str, data: Any) -> dict[str, tuple[Any, Any, Any]]:
-    """`call`, `wait` and `read` by name. Empty for a mask, or a device that PyTorch lacks."""
-    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
-    on_gpu = device == "cuda"
-    if (
-        device is None
-        or (on_gpu and not torch.cuda.is_available())
-        or getattr(case, "masked", False)
-    ):
-        return {}
+def kernel_that_ran(call: Callable[[], object], compiled: bool) -> str:
+    """Asks the profiler, since the choice depends on the dtype, the card and the layout.
+
+    `torch.compile` may also fall back to eager mode without a word.
+    """
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    seen = {event.name for event in profile.function_events}
+    kernels = " and ".join(label for name, label in _KERNELS.items() if name in seen)
+    if not compiled:
+        return kernels or "unknown"
+    return f"eager ({kernels})" if kernels else "compiled"
+
+
+def _graphed(launch: Callable[[], object]) -> Callable[[], object]:
+    """The launch as a CUDA graph, which leaves Python and autograd out of its time."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        launch()
+    # JAX's threads use CUDA too.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        results = launch()
+    return lambda: (graph.replay(), results)
+
+
+def candidate(
+    case: Case, direction: str, work: Workload, compiled: bool
+) -> tuple[Candidate, list[Array]]:
+    """PyTorch's candidate, eager or compiled, and its output and gradients."""
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and not torch.cuda.is_available():
+        raise RuntimeError("this build of PyTorch cannot use the GPU")
+    torch.cuda.empty_cache()
     torch.backends.cudnn.benchmark = True  # XLA tunes its convolutions too
-    problem = (
-        _layer(case, data, device) if isinstance(case, Layer) else _network(case, data, device)
-    )
-    forward, inputs, dy = problem
-    for tensor in inputs:
-        tensor.requires_grad_(direction == BOTH_WAYS)
 
-    def calling(forward: Callable[[], Any]) -> Callable[[], list[Any]]:
-        def call() -> list[Any]:
-            y = forward()
-            return [y, *(torch.autograd.grad(y, inputs, dy) if direction == BOTH_WAYS else ())]
+    def forward(tensors: Tensors) -> Tensor:
+        return _layer(case, tensors) if isinstance(case, Layer) else _network(case, tensors)
 
-        return call
+    if compiled:
+        torch.compiler.reset()  # past its limit of recompilations, it would silently run eagerly
+    run = torch.compile(forward, dynamic=False) if compiled else forward
 
-    def wait(_: Any) -> None:
+    def call(tensors: Tensors) -> list[Tensor]:
+        y = run(tensors)
+        inputs = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        return [y.detach(), *(torch.autograd.grad(y, inputs, tensors.get("dy")) if inputs else ())]
+
+    def wait(_: object) -> None:
         if on_gpu:
             torch.cuda.synchronize()
 
-    def read(tensors: list[Any]) -> list[np.ndarray]:
-        return [tensor.detach().float().cpu().numpy() for tensor in tensors]
+    groups = [[_tensors(case, a, direction == BOTH_WAYS) for a in group] for group in work]
+    start = time.perf_counter()
+    results = [tensor.contiguous() for tensor in call(groups[0][0])]
+    wait(results)
+    figures: dict[str, Any] = {"compile_seconds": time.perf_counter() - start} if compiled else {}
+    figures["ran"] = kernel_that_ran(functools.partial(call, groups[0][0]), compiled)
 
-    forms = {"torch": forward}
+    launches: list[Callable[[], object]] = [lambda g=g: [call(t) for t in g] for g in groups]
     if on_gpu:
-        torch.compiler.reset()  # past its limit of recompilations, it would silently run eagerly
-        forms["torch-compile"] = torch.compile(forward, dynamic=False)
-    return {name: (calling(form), wait, read) for name, form in forms.items()}
+        try:
+            launches = [_graphed(launch) for launch in launches]
+        except RuntimeError:  # A time with dispatch in it is better than none, if it says so.
+            figures["ran"] += ", with dispatch"
+    turns = itertools.cycle(launches)
+    return Candidate(lambda: next(turns)(), wait, figures), [jnp.from_dlpack(t) for t in results]

@@ -1,16 +1,18 @@
 """Benchmark results as a table and as a plot."""
 
 import statistics
+import textwrap
 from typing import Any
 
 from jbn._bench.results import Results, Row
 from jbn._extras import require
+from jbn._text import as_columns, printable
 
 
 def _title(results: Results) -> str:
     if results.kind == "timing":
-        return f"Timed on {results.hardware}"
-    return f"Compiled for the {results.hardware.upper()}: byte counts, not timings"
+        return printable(f"Timed on {results.hardware}")
+    return printable(f"Compiled for the {results.hardware.upper()}: byte counts, not timings")
 
 
 def _cell(value: float | None, pattern: str, unit: float = 1) -> str:
@@ -22,12 +24,15 @@ def _columns(results: Results, row: Row) -> dict[str, str]:
         own = {
             "median ms": _cell(row.seconds, "{:.3f}", 1e-3),
             "spread": _cell(row.spread, "{:.0%}"),
+            "of copy's bandwidth": _cell(row.bandwidth_share, "{:.0%}"),
         }
     else:
         own = {
             "moved GB": _cell(row.moved_bytes, "{:.3f}", 1e9),
             "passes": _cell(row.passes, "{:.2f}"),
             "kernels": _cell(row.kernels, "{:.0f}"),
+            "GFLOP": _cell(row.operations, "{:.1f}", 1e9),
+            "lower bound ms": _cell(row.bound_seconds, "{:.3f}", 1e-3),
         }
     return own | {
         "over flax": _cell(results.ratio(row), "{:.3f}"),
@@ -36,27 +41,43 @@ def _columns(results: Results, row: Row) -> dict[str, str]:
     }
 
 
+def _groups(results: Results) -> dict[tuple[str, str, str], list[Row]]:
+    groups: dict[tuple[str, str, str], list[Row]] = {}
+    for row in results.rows:
+        groups.setdefault(row.group, []).append(row)
+    return groups
+
+
 def table(results: Results) -> str:
     """One block for each case, and the geometric means of the layers' ratios."""
-    lines = [_title(results), ", ".join(f"{k} {v}" for k, v in results.versions.items())]
-    group, layer_ratios = None, {}
-    for row in results.rows:
-        columns = _columns(results, row)
-        if row.group != group:
-            group = row.group
-            lines += ["", ", ".join(group), " " * 18 + "".join(f"{name:>12}" for name in columns)]
-        lines.append(f"  {row.candidate:16}" + "".join(f"{cell:>12}" for cell in columns.values()))
-        if (ratio := results.ratio(row)) and not row.case.startswith("ResNet"):
-            layer_ratios.setdefault(row.direction, {}).setdefault(row.candidate, []).append(ratio)
-    for direction, ratios in layer_ratios.items():
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    lines = [_title(results), printable(versions)]
+    layer_ratios: dict[str, dict[str, list[float]]] = {}
+    for group, rows in _groups(results).items():
+        headings = _columns(results, rows[0])
+        cells = [
+            [r.candidate, *_columns(results, r).values(), r.problem or r.ran or ""] for r in rows
+        ]
+        block = as_columns(["", *headings, ""], cells, numeric=range(1, 1 + len(headings)))
+        lines += ["", printable(", ".join(group)), textwrap.indent(block, "  ")]
+        for row in rows:
+            if (ratio := results.ratio(row)) and not row.case.startswith("ResNet"):
+                by_name = layer_ratios.setdefault(f"{row.dtype}, {row.direction}", {})
+                by_name.setdefault(row.candidate, []).append(ratio)
+    for kind, ratios in layer_ratios.items():
         means = (f"{name} {statistics.geometric_mean(r):.2f}" for name, r in ratios.items())
-        lines += ["", f"Layers over flax, {direction}, geometric mean: {', '.join(means)}"]
+        lines += ["", printable(f"Layers over flax, {kind}, geometric mean: {', '.join(means)}")]
     return "\n".join(lines)
 
 
-def plot(results: Results) -> Any:
-    """A matplotlib figure of every candidate's ratio to Flax."""
-    groups = list(dict.fromkeys(row.group for row in results.rows))
+def plot(results: Results, file: str) -> None:
+    """Draws every candidate's ratio to Flax."""
+    with require("matplotlib", "`--plot`").rc_context({"text.parse_math": False}):
+        _figure(results).savefig(file, dpi=110)
+
+
+def _figure(results: Results) -> Any:
+    groups = list(_groups(results))
     figure = require("matplotlib.figure", "`--plot`").Figure(
         figsize=(10, 1.8 + 0.3 * len(groups)), layout="constrained"
     )
@@ -68,10 +89,14 @@ def plot(results: Results) -> Any:
         rows = [row for row in results.rows if row.candidate == name]
         places = [groups.index(row.group) for row in rows]
         marker = "osD^vP*X<>"[index % 10]
-        axes.plot([results.ratio(row) for row in rows], places, marker, label=name, alpha=0.85)
+        axes.plot(
+            [results.ratio(row) for row in rows], places, marker, label=printable(name), alpha=0.85
+        )
     axes.axvline(1, color="0.3", linewidth=1, label="flax")
-    axes.set_yticks(range(len(groups)), [", ".join(group) for group in groups], fontsize=8)
-    axes.set(xlim=(0, None), ylim=(len(groups) - 0.5, -0.5), title=_title(results))
+    axes.set_yticks(
+        range(len(groups)), [printable(", ".join(group)) for group in groups], fontsize=8
+    )
+    axes.set(xlim=(0, None), ylim=(max(len(groups), 1) - 0.5, -0.5), title=_title(results))
     axes.set_xlabel(
         f"{'Time' if results.kind == 'timing' else 'Bytes'} over Flax's (less is better)"
     )

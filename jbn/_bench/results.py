@@ -2,10 +2,19 @@
 
 import dataclasses
 import json
+import reprlib
+import typing
 from pathlib import Path
+from typing import Any
+
+from jbn._text import printable
 
 # Raise this only with a migration in `load`: files of every released format must still open.
 FORMAT = 1
+_KINDS = ("timing", "traffic")
+_LARGEST = 1e30
+# Keys that a stored row has only where they have a value.
+_SPARSE = ("bandwidth_share", "operations", "bound_seconds", "ran", "problem")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +29,11 @@ class Row:
         spread: The interquartile range of the times, over their median.
         moved_bytes: Counted in the compiled program. Not a timing.
         passes: `moved_bytes` over the size of the layer's input.
+        bandwidth_share: The bytes that a layer must move, per second, over a plain copy's.
+        operations: Floating-point operations, as XLA counts them.
+        bound_seconds: The least time that the bytes and the operations allow. Not a timing.
+        ran: Which of PyTorch's kernels computed the norm.
+        problem: Why the candidate has no figures.
     """
 
     case: str
@@ -33,6 +47,11 @@ class Row:
     moved_bytes: int | None = None
     passes: float | None = None
     kernels: int | None = None
+    bandwidth_share: float | None = None
+    operations: int | None = None
+    bound_seconds: float | None = None
+    ran: str | None = None
+    problem: str | None = None
 
     @property
     def group(self) -> tuple[str, str, str]:
@@ -49,9 +68,9 @@ class Results:
     versions: dict[str, str]
     rows: list[Row]
 
-    def ratio(self, row: Row, figure: str | None = None) -> float | None:
-        """A figure of this row over Flax's. By default the time, or the bytes moved."""
-        figure = figure or ("seconds" if self.kind == "timing" else "moved_bytes")
+    def ratio(self, row: Row) -> float | None:
+        """The time of this row, or the bytes that it moves, over Flax's."""
+        figure = "seconds" if self.kind == "timing" else "moved_bytes"
         flax = [
             getattr(r, figure) for r in self.rows if (r.group, r.candidate) == (row.group, "flax")
         ]
@@ -60,16 +79,55 @@ class Results:
 
     def to_json(self) -> str:
         """The stored form."""
-        return json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
+        stored = dataclasses.asdict(self)
+        stored["rows"] = [
+            {key: value for key, value in row.items() if value is not None or key not in _SPARSE}
+            for row in stored["rows"]
+        ]
+        return json.dumps({"format": FORMAT} | stored, indent=1)
+
+
+def _check(name: str, value: object, kind: Any) -> None:
+    """Raises unless `value` is of that annotated type. A number must be finite and not negative."""
+    kinds = typing.get_args(kind) or (kind,)
+    if type(value) in (int, float) and {int, float} & set(kinds):
+        fits = isinstance(value, int | float) and 0 <= value < _LARGEST
+    else:
+        fits = type(value) in kinds
+    if not fits:
+        raise ValueError(f"{name} is {reprlib.repr(value)}")
+
+
+def _row(stored: dict[str, Any]) -> Row:
+    _check("a row", stored, dict)
+    row = Row(**stored)
+    for field in dataclasses.fields(Row):
+        _check(f"a row's `{field.name}`", getattr(row, field.name), field.type)
+    return row
+
+
+def _results(stored: dict[str, Any]) -> Results:
+    for name, kind in {"kind": str, "hardware": str, "versions": dict, "rows": list}.items():
+        _check(f"`{name}`", stored.get(name), kind)
+    if stored["kind"] not in _KINDS:
+        raise ValueError(f"`kind` is {reprlib.repr(stored['kind'])}")
+    for version in stored["versions"].values():
+        _check("a version", version, str)
+    return Results(**stored | {"rows": [_row(row) for row in stored["rows"]]})
 
 
 def load(path: Path) -> Results:
     """Reads what `to_json` wrote."""
     try:
         stored = json.loads(path.read_bytes())
-        version = stored.pop("format")
+        _check("the content", stored, dict)
+        version = stored.pop("format", None)
+        _check("`format`", version, int)
         if version == FORMAT:
-            return Results(**stored | {"rows": [Row(**row) for row in stored["rows"]]})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} was not written by `jbn bench --json`: {error!r}") from None
-    raise ValueError(f"{path} has format {version!r}, and this jbn reads {FORMAT}: upgrade jbn.")
+            return _results(stored)
+    except (ValueError, TypeError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise ValueError(
+            f"{path} was not written by `jbn bench --json`: {printable(reason)[:200]}."
+        ) from None
+    raise ValueError(f"{path} has format {version}, and this jbn reads {FORMAT}: upgrade jbn.")

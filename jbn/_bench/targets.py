@@ -19,14 +19,22 @@ class _Card(NamedTuple):
     threads_per_core: int
     shared_kib_per_core: int
     shared_kib_per_block: int
+    tera_operations: tuple[float, float, float]  # per second, on dense matrices, for `_DTYPES`
+
+    def least_seconds(self, moved: int, operations: int, dtype: str) -> float:
+        """A lower bound on a program's time: its bytes or its arithmetic at the card's peak."""
+        peak = self.tera_operations[_DTYPES.index(dtype)] * 1e12
+        return max(moved / (self.gb_per_second * 1e9), operations / peak)
 
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+_DTYPES = ("float32", "bfloat16", "float16")
+# float32 runs as TF32, but on a T4, whose matrix units take float16 alone.
 CARDS = {
-    "h100": _Card(9, 0, 132, 128, 1.98, 3352, 50, 79, 2048, 228, 227),
-    "a100": _Card(8, 0, 108, 64, 1.41, 2039, 40, 79, 2048, 164, 163),
-    "l4": _Card(8, 9, 58, 128, 2.04, 300, 48, 22, 1536, 100, 99),
-    "t4": _Card(7, 5, 40, 64, 1.59, 320, 4, 15, 1024, 64, 64),
+    "h100": _Card(9, 0, 132, 128, 1.98, 3352, 50, 79, 2048, 228, 227, (495, 989, 989)),
+    "a100": _Card(8, 0, 108, 64, 1.41, 2039, 40, 79, 2048, 164, 163, (156, 312, 312)),
+    "l4": _Card(8, 9, 58, 128, 2.04, 300, 48, 22, 1536, 100, 99, (60, 121, 121)),
+    "t4": _Card(7, 5, 40, 64, 1.59, 320, 4, 15, 1024, 64, 64, (8.1, 8.1, 65)),
 }
 
 

@@ -1,119 +1,166 @@
 """Timing a case's candidates side by side, once their results agree."""
 
+import dataclasses
 import functools
 import importlib.util
+import itertools
+import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jbn._bench import layers, networks
-from jbn._bench.cases import Case
+from jbn._bench import agreement, failures, layers, networks, programs
+from jbn._bench.cases import BOTH_WAYS, FORWARD, Case
 from jbn._bench.layers import Layer
-from jbn._bench.programs import BOTH_WAYS, FORWARD, compile_timed, functions
+from jbn._bench.programs import Candidate, Workload
 from jbn._bench.results import Row
 
-_SHORTEST_SAMPLE = 5e-3  # seconds: quicker calls are timed several at once
-_LONG_CALL = 0.2
+_SHORTEST_SAMPLE = 5e-3  # seconds: quicker launches are timed several at once
+_LONG_LAUNCH = 0.2
 _PAUSE = 0.02  # PyTorch's threads spin for a while after a call
+_MOST_CALLS = 8  # in one launch, since each has to be compiled
+_REFERENCES = ("flax", "flax-accurate")
+
+Builder = Callable[[], tuple[Candidate, list[Array]]]
 
 
-class Candidate(NamedTuple):
-    """`call` starts one computation, and `wait` blocks until its result is there.
+def workload(case: Case, platform: str) -> Workload:
+    """The case's data. A layer gets many copies, which take turns so that none stays in a cache.
 
-    `read` turns the result into NumPy arrays to compare, and is None for the copy.
+    A small layer is also called several times in one launch, which outlasts its dispatch.
     """
-
-    call: Callable[[], Any]
-    wait: Callable[[Any], Any]
-    read: Callable[[Any], list[np.ndarray]] | None
-    figures: dict[str, Any]
-
-
-def _read_jax(result: Any) -> list[np.ndarray]:
-    # PyTorch stores another variance, so the statistics, in second place, are left out.
-    return [
-        np.asarray(leaf).astype(np.float32) for leaf in jax.tree.leaves((result[0], result[2:]))
-    ]
+    if not isinstance(case, Layer):
+        return [[networks.data(case)]]
+    # An H100 has 50 MB of cache, and copies 128 MiB in about twice the time of a dispatch.
+    in_all, per_launch = (2**26, 2**19) if platform == "cpu" else (2**28, 2**27)
+    calls = min(math.ceil(per_launch / case.nbytes), _MOST_CALLS)
+    launches = math.ceil(in_all / (calls * case.nbytes))
+    data = layers.data(case)
+    return [[jax.tree.map(jnp.copy, data) for _ in range(calls)] for _ in range(launches)]
 
 
-def _has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
-
-
-def _candidates(case: Case, direction: str, data: Any) -> Iterator[tuple[str, Candidate]]:
-    programs = functions(case, direction)
+def _builders(case: Case, direction: str, work: Workload) -> dict[str, Builder]:
+    functions = programs.functions(case, direction)
     if isinstance(case, Layer):
-        programs["copy"] = lambda d: -d.x  # a plain copy would be optimized away
-    for name, function in programs.items():
-        compiled, figures = compile_timed(function, data)
-        read = None if name == "copy" else _read_jax
-        yield (
-            name,
-            Candidate(functools.partial(compiled, data), jax.block_until_ready, read, figures),
-        )
-    if _has_torch():
-        from jbn._bench import pytorch
-
-        for name, (call, wait, read) in pytorch.candidates(case, direction, data).items():
-            start = time.perf_counter()
-            wait(call())
-            figures = {"compile_seconds": time.perf_counter() - start} if "compile" in name else {}
-            yield name, Candidate(call, wait, read, figures)
+        functions["copy"] = lambda d: (-d.x,)  # a plain copy would be optimized away
+    turns = itertools.cycle(work)  # Shared, so that no candidate warms the cache for the next.
+    builders: dict[str, Builder] = {
+        name: functools.partial(programs.candidate, function, work[0], turns)
+        for name, function in functions.items()
+    }
+    if importlib.util.find_spec("torch") and not getattr(case, "masked", False):
+        names = {"cpu": ["torch"], "gpu": ["torch", "torch-compile"]}.get(jax.default_backend(), [])
+        builders |= {
+            n: functools.partial(_torch, case, direction, work, n != "torch") for n in names
+        }
+    return builders
 
 
-def check_agreement(case: Case, candidates: dict[str, Candidate]) -> None:
-    """Raises unless every candidate computes what Flax does, in the Euclidean norm.
+def _torch(
+    case: Case, direction: str, work: Workload, compiled: bool
+) -> tuple[Candidate, list[Array]]:
+    from jbn._bench import pytorch
 
-    The bound allows for relus that rounding flips. Over a whole network in bfloat16 those
-    scramble the gradients, so there the loss alone is compared.
-    """
-    narrow, is_layer = case.dtype != "float32", isinstance(case, Layer)
-    bound = 0.1 if narrow else 5e-3 if is_layer else 0.05
-    compared = 1 if narrow and not is_layer else None
-    want = _read_jax(candidates["flax"].call())[:compared]
-    for name, candidate in candidates.items():
-        if candidate.read is not None:
-            for got, right in zip(candidate.read(candidate.call())[:compared], want, strict=True):
-                if not np.linalg.norm(got - right) <= bound * np.linalg.norm(right):
-                    raise FloatingPointError(
-                        f"{name} and flax disagree on {case.label}, so neither was timed."
-                    )
+    return pytorch.candidate(case, direction, work, compiled)
 
 
-def _seconds_per_call(candidate: Candidate, calls: int) -> float:
+def _seconds(candidate: Candidate, launches: int) -> float:
     start = time.perf_counter()
-    for _ in range(calls - 1):
-        candidate.call()
-    candidate.wait(candidate.call())
-    return (time.perf_counter() - start) / calls
+    for _ in range(launches - 1):
+        candidate.launch()
+    candidate.wait(candidate.launch())
+    return (time.perf_counter() - start) / launches
 
 
 def _sample(candidate: Candidate) -> float:
-    """A quick call is timed after one that warms the caches again. A long one needs none."""
-    first = _seconds_per_call(candidate, 1)
-    if first > _LONG_CALL:
+    """The time of one launch. A quick one is timed after one that wakes the device."""
+    first = _seconds(candidate, 1)
+    if first > _LONG_LAUNCH:
         return first
-    return _seconds_per_call(candidate, max(1, int(_SHORTEST_SAMPLE / first)))
+    return _seconds(candidate, max(1, int(_SHORTEST_SAMPLE / first)))
 
 
-def measure(case: Case, repeats: int) -> Iterator[Row]:
-    """Times the candidates in turns, so that a drifting machine slows them all alike."""
-    data = layers.data(case) if isinstance(case, Layer) else networks.data(case)
-    for direction in (FORWARD, BOTH_WAYS) if isinstance(case, Layer) else (BOTH_WAYS,):
-        candidates = dict(_candidates(case, direction, data))
-        check_agreement(case, candidates)
-        samples: dict[str, list[float]] = {name: [] for name in candidates}
+@dataclasses.dataclass
+class Race:
+    """The candidates on one case in one direction. One that goes wrong drops out with a reason."""
+
+    case: Case
+    direction: str
+    announce: Callable[[str, str], None] = lambda direction, name: None
+    running: dict[str, Candidate] = dataclasses.field(default_factory=dict)
+    problems: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def enter(self, builders: dict[str, Builder]) -> None:
+        """Builds the candidates, and compares each with Flax, or else with the first that runs."""
+        reference = None
+        for name in sorted(builders, key=lambda name: name not in _REFERENCES):
+            self.announce(self.direction, name)
+            try:
+                candidate, got = builders[name]()
+                if name != "copy":
+                    # Beside itself, a candidate disagrees only if it is not finite.
+                    other, want = reference or (name, got)
+                    off = agreement.excess(self.case, got, want, jax.default_backend())
+                    if off is not None:
+                        how = f"by {off:.1%}" if math.isfinite(off) else "(not finite)"
+                        self.problems[name] = f"disagrees with {other} {how}"
+                        continue
+                    reference = other, want
+                self.running[name] = candidate
+            except Exception as error:
+                self.problems[name] = failures.describe(error)
+
+    def sample(self, repeats: int, deadline: float) -> dict[str, list[float]]:
+        """Times the candidates in turns, so that a drifting machine slows them all alike."""
+        samples: dict[str, list[float]] = {name: [] for name in self.running}
         for _ in range(repeats):
-            for name, candidate in candidates.items():
+            start = time.time()
+            for name in list(samples):
+                self.announce(self.direction, name)
                 time.sleep(_PAUSE)
-                samples[name].append(_sample(candidate))
+                try:
+                    samples[name].append(_sample(self.running[name]))
+                except Exception as error:
+                    self.problems[name] = failures.describe(error)
+                    del samples[name]
+            if time.time() + 2 * (time.time() - start) > deadline:
+                break
+        return samples
+
+    def rows(self, samples: dict[str, list[float]], calls: int) -> dict[str, Row]:
+        """A row for each candidate, timed or not."""
+        row = functools.partial(Row, self.case.label, self.case.dtype, self.direction)
+        rows = {name: row(name, problem=problem) for name, problem in self.problems.items()}
         for name, seconds in samples.items():
             low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
-            figures = candidates[name].figures | {
-                "seconds": median,
-                "spread": (high - low) / median,
-            }
-            yield Row(case.label, case.dtype, direction, name, **figures)
+            figures: dict[str, Any] = {"seconds": median / calls, "spread": (high - low) / median}
+            if isinstance(self.case, Layer) and "copy" in samples:
+                passes = 2 if name == "copy" else self.case.floor(self.direction == BOTH_WAYS)
+                figures["bandwidth_share"] = passes / 2 * float(np.median(samples["copy"])) / median
+            rows[name] = row(name, **self.running[name].figures, **figures)
+        return rows
+
+
+def measure(
+    case: Case,
+    repeats: int,
+    skip: Container[str] = (),
+    deadline: float = math.inf,
+    announce: Callable[[str, str], None] = lambda direction, name: None,
+) -> Iterator[Row]:
+    """Times every candidate but those in `skip`, with fewer repeats if `deadline` comes first.
+
+    `announce` is told the direction and the candidate before each piece of work.
+    """
+    work = workload(case, jax.default_backend())
+    for direction in (BOTH_WAYS, FORWARD) if isinstance(case, Layer) else (BOTH_WAYS,):
+        builders = {k: v for k, v in _builders(case, direction, work).items() if k not in skip}
+        race = Race(case, direction, announce)
+        race.enter(builders)
+        rows = race.rows(race.sample(repeats, deadline), calls=len(work[0]))
+        yield from (rows[name] for name in builders)

@@ -1,18 +1,26 @@
 """Time jbn beside Flax and PyTorch, or count the bytes it would move on a GPU."""
 
 import argparse
-import contextlib
+import math
 import os
 import sys
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import jax
-
-from jbn._bench import machine, report, results, targets
+from jbn._bench import failures, machine, report, results, targets
 from jbn._cli.arguments import whole_number
+from jbn._compat.flax_import import check_flax
 from jbn._extras import require
 
+if TYPE_CHECKING:
+    from jbn._bench.cases import Case
+
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+CANDIDATES = (
+    "jbn", "jbn-functions", "jbn-recompute", "flax", "flax-accurate", "flax-checkpoint", "copy",
+    "torch", "torch-compile",
+)  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,45 +30,92 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source("--target", choices=targets.CARDS, help="compile for this GPU, and count bytes")
     source("--load", type=Path, metavar="FILE", help="show what --json stored, and measure nothing")
     add("--only", nargs="+", metavar="TEXT", help="the cases whose name contains one of these")
-    add("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
+    add("--layers", action="store_true", help="single layers, and no whole networks")
     add(
-        "--batch-size", type=whole_number(2), help="default: 8 on a CPU, 256 with --target, else 64"
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=CANDIDATES,
+        metavar="NAME",
+        help=f"candidates to leave out: {', '.join(CANDIDATES)}",
     )
+    add(
+        "--dtype",
+        nargs="+",
+        choices=["float32", "bfloat16", "float16"],
+        help="one or several (default: float32 on a CPU, else bfloat16)",
+    )
+    add("--batch-size", type=whole_number(2), help="default: 8 on a CPU, else 256")
     add("--repeats", type=whole_number(1), default=15, help="timings of each (%(default)s)")
+    add(
+        "--seconds",
+        type=whole_number(1),
+        metavar="N",
+        help="take the most telling cases first, and stop after this long",
+    )
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout")
     add("--plot", nargs="?", const="bench.png", metavar="FILE", help="draw the ratios (bench.png)")
 
 
-def _measure(args: argparse.Namespace) -> results.Results:
-    if args.target:
-        # Keeps the CUDA plugin from looking for a card. It fails if JAX has already started.
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_platforms", "cpu")
-    # Leaves PyTorch some of a GPU's memory.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    from jbn._bench import cases, programs, timing  # Flax is slow to import
+def _cases(args: argparse.Namespace, on_cpu: bool) -> list["Case"]:
+    from jbn._bench import cases
 
-    on_cpu = not args.target and jax.default_backend() == "cpu"
-    if on_cpu:
-        machine.keep_freed_memory()
-    batch = args.batch_size or (8 if on_cpu else 256 if args.target else 64)
-    dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
-    every = cases.standard(batch, 96 if on_cpu else 224, dtype, both_poolings=bool(args.target))
+    batch, side = args.batch_size or (8 if on_cpu else 256), 96 if on_cpu else 224
+    dtypes = dict.fromkeys(args.dtype or ["float32" if on_cpu else "bfloat16"])
+    every = [
+        case
+        for case in cases.standard(batch, side, "float32", both_poolings=bool(args.target))
+        if isinstance(case, cases.Layer) or not args.layers
+    ]
     chosen = [
         c for c in every if any(text.lower() in c.label.lower() for text in args.only or [""])
     ]
     if not chosen:
         raise ValueError(f"--only matches none of the cases: {'; '.join(c.label for c in every)}.")
-    rows = []
-    for number, case in enumerate(chosen, 1):
-        print(f"[{number}/{len(chosen)}] {case.label}", file=sys.stderr, flush=True)
-        rows += (
-            programs.count_bytes(case, args.target)
-            if args.target
-            else timing.measure(case, args.repeats)
-        )
+    ordered = cases.most_telling_first(chosen) if args.seconds else chosen
+    return [case._replace(dtype=dtype) for case in ordered for dtype in dtypes]
+
+
+def _save(found: results.Results, file: str | None, *, last: bool = False) -> None:
+    if file is None or file == "-":
+        return
+    path = Path(file).resolve()
+    if not path.exists() or path.is_file():
+        # Renaming leaves a whole file behind, whenever the run is killed.
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_text(found.to_json() + "\n")
+        partial.replace(path)
+    elif last:  # A pipe or a terminal.
+        Path(file).write_text(found.to_json() + "\n")
+
+
+def _measure(args: argparse.Namespace) -> results.Results:
+    deadline = time.time() + (args.seconds or math.inf)
+    check_flax("flax.nnx")
+    from jbn._bench.worker import Worker  # Flax is slow to import
+
+    worker = Worker(args.target, deadline)
     kind = "traffic" if args.target else "timing"
-    return results.Results(kind, args.target or machine.hardware(), machine.versions(), rows)
+    found = results.Results(kind, args.target or "no device", machine.versions(), [])
+    try:
+        device = worker.start()
+        found = results.Results(kind, device.hardware, found.versions, [])
+        chosen = _cases(args, device.platform == "cpu")
+        for number, case in enumerate(chosen, 1):
+            print(f"[{number}/{len(chosen)}] {case.label}, {case.dtype}", file=sys.stderr)
+            for row in worker.measure(case, args.repeats, frozenset(args.skip)):
+                found.rows.append(row)
+                _save(found, args.json)
+    except TimeoutError:
+        print(f"Stopped: {args.seconds} s are over.", file=sys.stderr)
+    finally:
+        worker.stop()
+    return found
+
+
+def _is_jbns_fault(row: results.Row) -> bool:
+    wrong = row.problem is not None and failures.OUT_OF_MEMORY not in row.problem
+    return wrong and not row.candidate.startswith(("flax", "torch", "copy"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,8 +131,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--plot is {args.plot}: expected one of {', '.join(_PLOT_FORMATS)}.")
     found = results.load(args.load) if args.load else _measure(args)
     print(found.to_json() if args.json == "-" else report.table(found))
-    if args.json not in (None, "-"):
-        Path(args.json).write_text(found.to_json() + "\n")
+    _save(found, args.json, last=True)
     if args.plot:
-        report.plot(found).savefig(args.plot, dpi=110)
-    return 0
+        report.plot(found, args.plot)
+    return int(not args.load and any(map(_is_jbns_fault, found.rows)))

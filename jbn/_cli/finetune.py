@@ -5,11 +5,11 @@ import contextlib
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jbn._cli import info
 from jbn._cli.arguments import whole_number
-from jbn._core.placement import assert_placement
+from jbn._compat.flax_import import check_flax
+from jbn._kernels.table import IMPLEMENTATIONS
 from jbn._weights.hub import WeightsUnavailableError
 
 
@@ -45,7 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="train data-parallel on N devices, simulated if there is only a CPU (%(default)s)",
     )
-    add("--require", choices=["cpu", "gpu", "tpu"], help="stop unless JAX runs on this platform")
+    add(
+        "--implementation",
+        choices=list(IMPLEMENTATIONS),
+        help="of the norms (default: the one for the device)",
+    )
+    info.add_require(parser)
 
 
 def _devices(count: int) -> list[Any]:
@@ -69,10 +74,10 @@ def run(args: argparse.Namespace) -> int:
             f"--batch-size is {args.batch_size}: expected a multiple of --devices, {args.devices}."
         )
     devices = _devices(args.devices)
-    if args.require:
-        assert_placement({"data": jnp.zeros((), device=devices[0])}, args.require)
-    print(info.describe(devices), flush=True)
+    info.require(devices[0], args.require)
+    print(info.describe(devices, args.implementation), flush=True)
 
+    check_flax("flax.nnx")
     from jbn._cli import digits, training  # Flax and optax are slow to import
 
     train, held_out = digits.load(args.seed)
@@ -82,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         )
     weights = None if args.weights.lower() == "none" else args.weights
     try:
-        model = training.build(weights, args.dtype, args.seed)
+        model = training.build(weights, args.dtype, args.implementation, args.seed)
     except WeightsUnavailableError as error:
         raise WeightsUnavailableError(
             f"{error} Use `--weights FILE`, or `--weights none` to start from random weights."

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 
 from jbn._bench.machine import versions
+from jbn._compat.flax_import import check_flax
+from jbn._core.placement import assert_placement
 from jbn._kernels.table import name_for
 
 
@@ -24,16 +26,29 @@ def local_devices() -> list[Any]:
         raise OSError(f"JAX could not start: {error}") from None
 
 
-def describe(devices: Sequence[Any]) -> str:
-    """The devices, and the implementation that they get."""
+def add_require(parser: argparse.ArgumentParser) -> None:
+    """Adds `--require`."""
+    parser.add_argument(
+        "--require", choices=["cpu", "gpu", "tpu"], help="stop unless JAX runs on this platform"
+    )
+
+
+def require(device: Any, platform: str | None) -> None:
+    """Raises unless the device is of the platform that `--require` names."""
+    if platform:
+        assert_placement({"data": jax.device_put(0, device)}, platform)
+
+
+def describe(devices: Sequence[Any], implementation: str | None = None) -> str:
+    """The devices, and the implementation that they get unless one is named."""
     first = devices[0]
     kind = "" if first.device_kind == first.platform else f" ({first.device_kind})"
     found = f"{len(devices)} x {first.platform}{kind}"
-    return f"device: {found}\nimplementation: {name_for(first.platform)}"
+    return f"device: {found}\nimplementation: {implementation or name_for(first.platform)}"
 
 
 def run(args: argparse.Namespace) -> int:
-    """Prints the report."""
+    """Prints the report, and returns 1 if Flax does not work."""
     for name, version in versions().items():
         print(f"{name}: {version}")
     for variable in ("JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES"):
@@ -46,4 +61,10 @@ def run(args: argparse.Namespace) -> int:
             "NVIDIA's tools are installed, but JAX runs on the CPU. If there is a GPU, "
             "run `pip install 'jax[cuda13]'` and leave JAX_PLATFORMS unset."
         )
+    try:
+        for module in ("flax.linen", "flax.nnx"):
+            check_flax(module)
+    except ImportError as error:
+        print(error)
+        return 1
     return 0

@@ -4,16 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import jbn
-from jbn._cli import bench, finetune, info, inspect
+from jbn._cli import bench, check, finetune, info, inspect
+from jbn._version import __version__
 
-_COMMANDS = {"finetune": finetune, "bench": bench, "inspect": inspect, "info": info}
+_COMMANDS = {"finetune": finetune, "check": check, "bench": bench, "inspect": inspect, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Exit status 2 means that it could not do its job."""
-    parser = argparse.ArgumentParser(prog="jbn", description=jbn.__doc__)
-    parser.add_argument("--version", action="version", version=f"jbn {jbn.__version__}")
+    parser = argparse.ArgumentParser(prog="jbn", description="Batch normalization for JAX.")
+    parser.add_argument("--version", action="version", version=f"jbn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or name).splitlines()[0]

@@ -13,18 +13,22 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import jbn
 from jbn._cli import digits
+from jbn._core.placement import assert_placement
 from jbn._extras import require
 from jbn._weights import paths
 from jbn.models import ResNet, resnet18
+from jbn.nnx import convert
+from jbn.nnx import freeze as freeze_paths
 
 _PEAK_RATE = 3e-3
 
 
-def build(weights: str | None, dtype: str, seed: int) -> ResNet:
+def build(weights: str | None, dtype: str, implementation: str | None, seed: int) -> ResNet:
     """A ResNet-18 with a new head for the digits."""
-    return resnet18(digits.CLASSES, weights=weights, dtype=jnp.dtype(dtype), rngs=nnx.Rngs(seed))
+    model = resnet18(digits.CLASSES, weights=weights, dtype=jnp.dtype(dtype), rngs=nnx.Rngs(seed))
+    convert(model, implementation=implementation)
+    return model
 
 
 def _arrays(model: ResNet) -> dict[str, Array]:
@@ -36,7 +40,7 @@ def freeze(model: ResNet, globs: Sequence[str]) -> dict[str, bytes]:
     """Freezes those paths, and returns the bytes of every array under them."""
     if not globs:
         return {}
-    jbn.nnx.freeze(model, list(globs))
+    freeze_paths(model, list(globs))
     if not jax.tree.leaves(nnx.state(model, nnx.Param)):
         raise ValueError(f"--freeze {' '.join(globs)} leaves nothing to train: leave out `fc`.")
     arrays = _arrays(model)
@@ -83,7 +87,7 @@ def fit(
                     f"The loss is {float(loss)} at step {done + 1}. Try `--dtype float32`."
                 )
             bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
-    jbn.assert_placement(state, everywhere)
+    assert_placement(state, everywhere)
     nnx.update((model, optimizer), state)
 
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbn._compat import make_varying, varying_axes
+from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._kernels.activations import Activation
 from jbn._kernels.kernel import Kernel
 from jbn._kernels.layout import Layout

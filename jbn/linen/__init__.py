@@ -1,5 +1,9 @@
 """Batch normalization for Flax linen, and tools for whole models."""
 
+from jbn._compat.flax_import import check_flax as _check_flax
+
+_check_flax("flax.linen")
+
 from jbn._weights.diagnosis_report import Diagnosis
 from jbn.linen._convert import convert, freeze
 from jbn.linen._layer import BatchNorm

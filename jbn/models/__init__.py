@@ -1,5 +1,9 @@
 """Networks built on jbn's norm: NNX, channels last, with torchvision's paths."""
 
+from jbn._compat.flax_import import check_flax as _check_flax
+
+_check_flax("flax.nnx")
+
 from jbn.models._resnet import ResNet, resnet18, resnet50
 
 __all__ = ["ResNet", "resnet18", "resnet50"]

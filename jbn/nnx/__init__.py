@@ -1,5 +1,9 @@
 """jbn for Flax NNX: a drop-in `BatchNorm`, and tools for whole models."""
 
+from jbn._compat.flax_import import check_flax as _check_flax
+
+_check_flax("flax.nnx")
+
 from jbn._weights.diagnosis_report import Diagnosis
 from jbn.nnx._accumulate import accumulate
 from jbn.nnx._conv_norm import conv_norm

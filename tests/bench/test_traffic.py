@@ -1,6 +1,7 @@
 """Bytes moved by programs compiled for an H100. The counts are deterministic."""
 
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jbn._bench import layers, programs, targets, traffic
 from jbn._bench.layers import Layer
 from jbn._bench.networks import Network
+from jbn._cli.main import main
 from tests.support import operations
 
 pytestmark = pytest.mark.traffic
@@ -34,7 +36,7 @@ SHAPES = [
 
 @functools.cache
 def row(case, candidate="jbn", target="h100"):
-    return programs.count_bytes(case, target, only=(candidate,))[0]
+    return programs.count(case, candidate, target, arithmetic=False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -138,3 +140,22 @@ def test_the_counter_on_programs_whose_traffic_is_known():
     assert passes(lambda a, b: a * a + b) == 3
     assert passes(lambda a, b: a.astype(jnp.bfloat16)) == 1.5
     assert passes(lambda a, b: a[:16] + b[16:32]) == 0.75
+
+
+def test_calls_in_one_launch_move_what_they_would_alone():
+    layer = Layer((256, 7, 7, 512), "bfloat16")
+    arguments = [programs.abstract_argument(layer, "h100")] * 3
+    for name, function in programs.functions(layer, "forward+backward").items():
+        compiled = jax.jit(programs.one_after_another(function)).lower(arguments).compile()
+        moved = sum(kernel.moved for kernel in traffic.kernels(compiled.as_text()))
+        assert moved == pytest.approx(3 * row(layer, name).moved_bytes, rel=0.01)
+
+
+def test_the_command_bounds_a_layers_time_by_its_bytes(capfd):
+    flags = ["--only", "x14x14x", "--skip", "flax-accurate", "--json"]
+    assert main(["bench", "--target", "h100", *flags]) == 0
+    rows = json.loads(capfd.readouterr().out)["rows"]
+    assert [r["candidate"] for r in rows] == ["jbn", "flax"]
+    for r in rows:
+        assert r["bound_seconds"] == pytest.approx(r["moved_bytes"] / 3.352e12)
+        assert 10 < r["operations"] / (256 * 14 * 14 * 256) < 50

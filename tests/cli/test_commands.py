@@ -82,9 +82,16 @@ def test_the_frozen_check_sees_one_flipped_bit():
         training.freeze(model, ["*"])
 
 
+def test_the_implementation_reaches_every_norm():
+    model = nnx.eval_shape(lambda: training.build(None, "float32", "autodiff", seed=0))
+    norms = [m for _, m in nnx.iter_graph(model) if isinstance(m, nnx.BatchNorm)]
+    assert [norm.implementation for norm in norms] == ["autodiff"] * 20
+
+
 @pytest.mark.slow
-def test_the_demo_reaches_its_accuracy():
-    done = jbn_command("finetune")
+@pytest.mark.parametrize("flags", ["", "--implementation gpu --dtype bfloat16"])
+def test_the_demo_reaches_its_accuracy(flags):
+    done = jbn_command("finetune", *flags.split())
     assert done.returncode == 0, done.stderr
     assert "all 50 are bit-identical" in done.stdout
     last = re.fullmatch(r"held-out accuracy (\d+\.\d)%", done.stdout.splitlines()[-1])

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import jbn
+from jbn._check.cases import LARGE_MEANS, OPTIONS, SHAPES, WIDE_VALUES
+from jbn._check.problems import TOLERANCE, problem
 from tests import support
-from tests.support import EVERY, NAMED, check, problem
+from tests.support import EVERY, NAMED, check
 
 
 @pytest.fixture(autouse=True, params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -21,39 +23,13 @@ def _platform(request):
         yield
 
 
-SHAPES = {
-    "rank 2, prime": dict(shape=(1009, 7), activation="relu"),
-    "rank 3, prime, first": dict(shape=(3, 5, 131), axis=1, activation="silu"),
-    "rank 4, blocks": dict(shape=(3, 14, 14, 16), residual=True, activation="relu"),
-    "rank 4, first, fixed": dict(shape=(2, 3, 4, 6), axis=1, training=False, activation="relu6"),
-    "rank 5, two axes": dict(shape=(5, 3, 7, 2, 11), axis=(-1, 1)),
-    "every option": dict(
-        shape=(6, 149, 5), mask=(6, 149, 1), residual=True, activation="silu", ghost_size=2,
-        renorm=(1.3, 0.4), unbiased=True, momentum=None, epsilon=1e-2,
-    ),
-}  # fmt: skip
-
-
 def _shapes_and_dtypes():
     """`make test` runs each shape in float32 and in one other dtype, and the slow run the rest."""
     others = itertools.cycle(["float64", "float16", "bfloat16"])
     for case, other in zip(SHAPES, others, strict=False):
-        for dtype in support.TOLERANCE:
+        for dtype in TOLERANCE:
             marks = [] if dtype in ("float32", other) else pytest.mark.slow
             yield pytest.param(case, dtype, marks=marks)
-
-
-OPTIONS = {
-    "no scale": dict(absent=["scale"], activation="relu6"),
-    "no bias": dict(absent=["bias"], residual=True),
-    "neither, no state": dict(absent=["scale", "bias", "state"], training=False),
-    "fixed, masked": dict(training=False, mask=(4, 1, 1), residual=True, activation="silu"),
-    "mask per value": dict(mask=(4, 101, 3), unbiased=True),
-    "mask per channel": dict(mask=(101, 3), activation="relu"),
-    "ghost": dict(ghost_size=1),
-    "renorm": dict(renorm=(1.2, 0.3), momentum=0.0),
-    "features first": dict(axis=0, momentum=None),
-}
 
 
 @pytest.mark.parametrize("implementation", NAMED)
@@ -66,7 +42,7 @@ def test_shapes_and_dtypes(case, dtype, implementation):
 @pytest.mark.parametrize("implementation", NAMED)
 @pytest.mark.parametrize("case", OPTIONS)
 def test_options(case, implementation):
-    check(*problem((4, 101, 3), implementation=implementation, **OPTIONS[case]))
+    check(*problem(implementation=implementation, **OPTIONS[case]))
 
 
 @pytest.mark.parametrize("case", SHAPES)
@@ -75,7 +51,7 @@ def test_the_default_implementation(case):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", support.TOLERANCE)
+@pytest.mark.parametrize("dtype", TOLERANCE)
 def test_rank_one(dtype, implementation):
     with support.precision_for(dtype):
         check(*problem((7,), dtype, training=False, implementation=implementation))
@@ -85,13 +61,13 @@ def test_rank_one(dtype, implementation):
 @pytest.mark.parametrize("implementation", NAMED)
 @pytest.mark.parametrize("dtype", support.quick_only(["float32"], ["float32", "float16"]))
 def test_wide_values(dtype, implementation):
-    check(*problem((32, 56, 56, 64), dtype, mean=50, deviation=20, implementation=implementation))
+    check(*problem(dtype=dtype, implementation=implementation, **WIDE_VALUES))
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("mask", [None, (7, 501, 1)])
-def test_a_large_mean_costs_no_accuracy(mask, implementation):
-    check(*problem((7, 501, 4), mean=1e4, deviation=1, mask=mask, implementation=implementation))
+@pytest.mark.parametrize("case", LARGE_MEANS)
+def test_a_large_mean_costs_no_accuracy(case, implementation):
+    check(*problem(implementation=implementation, **LARGE_MEANS[case]))
 
 
 @pytest.mark.parametrize("implementation", EVERY)

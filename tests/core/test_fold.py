@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jbn
-from tests.support import assert_close, problem
+from jbn._check.problems import problem
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize(

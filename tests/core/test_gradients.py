@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jbn
+from jbn._check.problems import DIFFERENTIABLE, problem, results
 from tests import support
-from tests.support import DIFFERENTIABLE, EVERY, NAMED, problem, results
+from tests.support import EVERY, NAMED
 
 SUBSETS = [s for n in range(1, 5) for s in itertools.combinations(DIFFERENTIABLE, n)]
 

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jbn
-from tests import reference, support
+from jbn._check import reference
+from jbn._check.problems import problem
+from tests import support
 
 SEEDS = st.integers(0, 2**16)
 
@@ -42,9 +44,7 @@ def layouts(draw):
 def test_any_axes_and_mask(layout, implementation):
     shape, axis, mask = layout
     # A wide epsilon keeps channels with one or two counted values well conditioned.
-    support.check(
-        *support.problem(shape, axis=axis, mask=mask, epsilon=0.5, implementation=implementation)
-    )
+    support.check(*problem(shape, axis=axis, mask=mask, epsilon=0.5, implementation=implementation))
 
 
 @given(SEEDS, st.floats(width=32))

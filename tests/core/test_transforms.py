@@ -11,8 +11,10 @@ import pytest
 from jax.test_util import check_grads
 
 import jbn
-from tests import reference, support
-from tests.support import EVERY, assert_matches_reference, problem, results
+from jbn._check import reference
+from jbn._check.problems import problem, results
+from tests import support
+from tests.support import EVERY, assert_matches_reference
 
 # The default traces both of the forms that have gradient rules.
 IMPLEMENTATIONS = support.quick_only([None], EVERY)

@@ -6,7 +6,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from tests.support import results
+from jbn._check.problems import results
 
 # Mesh shape, and the mesh axis of each axis of a (batch, height, width, channels) tensor.
 SPLITS = {

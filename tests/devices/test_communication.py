@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from jbn._check.problems import problem
 from tests.devices.layouts import compile_both_ways, spread
-from tests.support import operations, problem
+from tests.support import operations
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
 ROWS = re.findall(r"^\| (\d+) \| ([\d,]+) \| ([\d,]+) \| measured \|$", MANUAL, re.M)

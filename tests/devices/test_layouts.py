@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import jbn
+from jbn._check.problems import expected, problem, results
 from jbn._kernels import gpu
 from tests import support
 from tests.devices.layouts import MODES, SPLITS, compile_both_ways, compile_forward, spread
-from tests.support import EVERY, NAMED, operations, problem
+from tests.support import EVERY, NAMED, operations
 
 MOVES_DATA = ("all-gather", "all-to-all", "collective-permute", "reduce-scatter")
 FUSED = dict(residual=True, activation="relu")
@@ -125,7 +126,7 @@ def test_a_batch_sharded_only_by_in_shardings_is_not_gathered(shape, implementat
     arrays, options = problem(shape, implementation=implementation, **FUSED)
     placed, _ = spread(arrays, options, "auto", (8,), ("a",) + (None,) * (len(shape) - 1))
     shardings = jax.tree.map(lambda a: a.sharding, placed)
-    step = jax.jit(lambda a: support.results(a, options), in_shardings=(shardings,))
+    step = jax.jit(lambda a: results(a, options), in_shardings=(shardings,))
     _assert_stays_put(step.lower(arrays).compile())
 
 
@@ -135,7 +136,7 @@ def test_pmap(implementation):
     parts = jax.tree.map(
         lambda a: a.reshape(4, 2, *a.shape[1:]) if a.ndim > 1 else np.stack([a] * 4), arrays
     )
-    step = jax.pmap(lambda a: support.results(a, options | {"axis_name": "i"}), axis_name="i")
+    step = jax.pmap(lambda a: results(a, options | {"axis_name": "i"}), axis_name="i")
     got = jax.device_get(step(parts))
     whole = {k: got[k].reshape(8, 50, 3) for k in ("y", "dx", "dresidual")}
     whole |= {k: got[k].sum(0) for k in ("dscale", "dbias")}
@@ -156,7 +157,7 @@ def test_the_other_functions_on_a_mesh(mode):
         )
         return jbn.update_state(a["state"], batch, momentum=0.9)
 
-    want = support.expected(arrays, options)
+    want = expected(arrays, options)
     for name, leaf in by_parts(placed)._asdict().items():
         support.assert_close(leaf, want[name])
         assert leaf.sharding.is_equivalent_to(placed["state"].mean.sharding, 1)
@@ -168,7 +169,7 @@ def test_replicated_vectors_beside_sharded_channels_on_an_explicit_mesh(training
     placed, _ = spread(arrays, options, "explicit", (4, 2), ("a", None, "b"))
     with jax.set_mesh(placed["x"].sharding.mesh):
         placed |= {k: jax.device_put(arrays[k], jax.P()) for k in ("scale", "bias", "state")}
-        got = jax.jit(lambda a: support.results(a, options))(placed)
+        got = jax.jit(lambda a: results(a, options))(placed)
     support.assert_matches_reference(got, arrays, options)
     assert got["mean"].sharding.is_fully_replicated
 
@@ -178,7 +179,7 @@ def test_gradients_without_jit_on_an_explicit_mesh():
     arrays, options = problem((8, 6, 16), **FUSED)
     placed, _ = spread(arrays, options, "explicit", (4, 2), ("a", None, "b"))
     with jax.set_mesh(placed["x"].sharding.mesh):
-        support.assert_matches_reference(support.results(placed, options), arrays, options)
+        support.assert_matches_reference(results(placed, options), arrays, options)
 
 
 @pytest.mark.parametrize("mode", support.quick_only(["explicit"], ["auto", "explicit"]))

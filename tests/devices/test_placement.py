@@ -117,16 +117,3 @@ def test_one_trace_is_checked_again_for_other_devices():
     double(jnp.ones(2, device=CPU[1]))
     with pytest.raises((jbn.PlacementError, jax.errors.JaxRuntimeError), match="cpu:2"):
         double(jnp.ones(2, device=CPU[2]))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX finds no GPU")
-@pytest.mark.parametrize("stray", ["x", "scale", "state"])
-def test_a_real_cpu_and_gpu_mix_up(stray):
-    given = arguments(jax.devices("gpu")[0])
-    jbn.assert_placement(jbn.batch_norm(**given, training=True), "gpu")
-    given[stray] = arguments(CPU[0])[stray]
-    with pytest.raises(jbn.PlacementError, match=rf"`{stray}\S*` is on cpu:0"):
-        jbn.batch_norm(**given, training=True)
-    with pytest.raises(jbn.PlacementError, match=stray):
-        jbn.assert_placement(given, "gpu")

@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 import jbn
+from jbn._check.problems import problem, results
 from tests import support
 from tests.devices.layouts import MODES, mesh_of, spread
-from tests.support import NAMED, column, problem
+from tests.support import NAMED, column
 
 
 @pytest.mark.parametrize("implementation", NAMED)
@@ -34,7 +35,7 @@ def test_uneven_and_empty_shards(counted, want, implementation):
 def test_one_example_per_device_at_a_large_mean():
     arrays, options = problem((8, 5), mean=1e4, deviation=1, momentum=0)
     placed, norm = spread(arrays, options, "shard_map", (8,), ("a", None))
-    got = jax.jit(lambda a: support.results(a, options, norm=norm))(placed)
+    got = jax.jit(lambda a: results(a, options, norm=norm))(placed)
     support.assert_matches_reference(got, arrays, options)
 
 
@@ -74,7 +75,7 @@ def test_groups_pool_among_themselves(how):
     parts = jax.tree.map(lambda a: a if a.ndim > 1 else np.stack([a] * 4), arrays)
 
     def member(a):
-        return support.results(a, options | {"axis_name": "a", "axis_index_groups": groups})
+        return results(a, options | {"axis_name": "a", "axis_index_groups": groups})
 
     if "shard_map" in how:
         block = lambda a: jax.tree.map(lambda r: r[None], member(jax.tree.map(lambda v: v[0], a)))  # noqa: E731

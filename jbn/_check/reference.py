@@ -1,9 +1,12 @@
 """Batch norm and its gradients in float64 NumPy, from the formulas. It imports nothing of jbn."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 
-def _activate(name, z):
+def _activate(name: str | None, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if name == "silu":
         sigmoid = 0.5 * (1 + np.tanh(z / 2))
         return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
@@ -11,7 +14,10 @@ def _activate(name, z):
     return np.clip(z, low, high), (z > low) & (z < high)
 
 
-def statistics(x, counted, axes):
+def statistics(
+    x: np.ndarray, counted: np.ndarray, axes: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean, biased variance and number of the counted values."""
     n = counted.sum(axes, keepdims=True)
     mean = np.where(counted, x, 0).sum(axes, keepdims=True) / np.maximum(n, 1)
     var = (np.where(counted, x - mean, 0) ** 2).sum(axes, keepdims=True) / np.maximum(n, 1)
@@ -19,16 +25,30 @@ def statistics(x, counted, axes):
 
 
 def batch_norm(
-    x, scale, bias, state, dy, *, training, axis=-1, momentum=0.99, epsilon=1e-5, unbiased=False,
-    mask=None, residual=None, activation=None, ghost_size=None, renorm=None,
-):  # fmt: skip
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    state: Sequence[ArrayLike] | None,
+    dy: ArrayLike,
+    *,
+    training: bool,
+    axis: int | Sequence[int] = -1,
+    momentum: float | None = 0.99,
+    epsilon: float = 1e-5,
+    unbiased: bool = False,
+    mask: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    ghost_size: int | None = None,
+    renorm: tuple[float, float] | None = None,
+) -> dict[str, np.ndarray]:
     """Returns y, z (before the activation), the new state and the four gradients, by name."""
     x, dy = np.asarray(x).astype(np.float64), np.asarray(dy).astype(np.float64)
-    features = sorted(a % x.ndim for a in np.atleast_1d(axis))
+    features = sorted(int(a) % x.ndim for a in np.atleast_1d(axis))
     axes = tuple(a for a in range(x.ndim) if a not in features)
     channels = [x.shape[a] for a in features]
 
-    def spread(vector, default):
+    def spread(vector: ArrayLike | None, default: float) -> np.ndarray:
         vector = np.full(channels, default) if vector is None else np.asarray(vector)
         return np.expand_dims(vector.astype(np.float64), axes)
 

@@ -1,0 +1,42 @@
+"""Whether two candidates compute the same, so that their times can be compared."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbn._bench.cases import Case
+from jbn._bench.layers import Layer
+
+
+def _bounds(case: Case, platform: str) -> tuple[float, float | None]:
+    """The relative distance allowed in the output and in each gradient. None: not compared.
+
+    They allow for relus that rounding flips. Over a whole network in half precision those scramble
+    the gradients. Accelerators round float32 convolutions to TF32 or less, which moved the
+    gradients of a folded ResNet by 12% where it was emulated.
+    """
+    if case.dtype != "float32":
+        return 0.1, 0.1 if isinstance(case, Layer) else None
+    if isinstance(case, Layer):
+        return 5e-3, 5e-3
+    return 0.05, 0.05 if platform == "cpu" else 0.3
+
+
+@jax.jit
+def _distances(got: Sequence[Array], want: Sequence[Array]) -> Array:
+    def distance(a: Array, b: Array) -> Array:
+        a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
+        apart = jnp.linalg.norm(a - b)
+        return jnp.where(apart == 0, 0, apart / jnp.linalg.norm(b))
+
+    return jnp.stack([distance(a, b) for a, b in zip(got, want, strict=True)])
+
+
+def excess(case: Case, got: Sequence[Array], want: Sequence[Array], platform: str) -> float | None:
+    """The first Euclidean distance that is too large, or None. The output is first in each list."""
+    output, gradients = _bounds(case, platform)
+    bounds = [output] if gradients is None else [output] + [gradients] * (len(want) - 1)
+    distances = _distances(got[: len(bounds)], want[: len(bounds)]).tolist()
+    return next((d for d, bound in zip(distances, bounds, strict=True) if not d <= bound), None)

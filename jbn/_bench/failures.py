@@ -1,0 +1,13 @@
+"""What a row says when its candidate did not run."""
+
+OUT_OF_MEMORY = "out of memory"
+
+
+def describe(error: Exception) -> str:
+    """One line for whatever a candidate raised."""
+    text = str(error).strip()
+    # XLA and PyTorch's CPU allocator have no class of error for it.
+    signs = ("resource_exhausted", OUT_OF_MEMORY, "can't allocate memory")
+    if isinstance(error, MemoryError) or any(sign in text.lower() for sign in signs):
+        return OUT_OF_MEMORY
+    return f"failed: {type(error).__name__}: " + text.partition("\n")[0][:200]

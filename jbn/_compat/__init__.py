@@ -1,0 +1,1 @@
+"""Every difference between the supported versions of JAX and of Flax."""

@@ -1,0 +1,62 @@
+"""`jbn check` passes where it should, and can fail."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jbn._check import cases, mixups, problems
+from jbn._cli.main import main
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="no GPU")]
+
+
+@pytest.fixture
+def one_case(monkeypatch):
+    monkeypatch.setattr(cases, "in_a_minute", lambda: [("small", "float32", {"shape": (9, 2)})])
+
+
+def test_it_covers_three_dtypes_with_ordinary_and_wide_values():
+    covered = {(name == "wide values", dtype) for name, dtype, _ in cases.in_a_minute()}
+    assert covered == {(w, d) for w in (True, False) for d in ("float32", "bfloat16", "float16")}
+
+
+def test_a_right_device_passes(one_case, capsys):
+    assert main(["check"]) == 0
+    out = capsys.readouterr().out
+    assert "MISS" not in out and "no accelerator" in out and "autodiff" in out
+
+
+def _raises(value):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(
+    ("result", "spoil", "said"),
+    [
+        ("y", lambda value: value * 1.0001, "y is off"),
+        ("dscale", lambda value: value * jnp.nan, "dscale is off by inf"),
+        ("count", lambda value: value + 1, "count is off"),
+        ("var", _raises, "RuntimeError: no kernel image"),
+    ],
+)
+def test_one_wrong_result_is_a_miss(result, spoil, said, one_case, monkeypatch, capsys):
+    def results(arrays, options):
+        got = problems.expected(*problems.problem((9, 2)))
+        got = {k: jnp.asarray(got[k], int if k == "count" else float) for k in ("y", result)}
+        return got | {result: spoil(got[result])} if options["implementation"] == "gpu" else got
+
+    monkeypatch.setattr(problems, "results", results)
+    assert main(["check"]) == 1
+    out = capsys.readouterr().out
+    assert out.count("MISS") == 1 and f"small, float32, gpu: {said}" in out
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=ON_GPU)])
+def test_mix_ups_are_refused(platform):
+    faults = dict(mixups.faults(jax.devices(platform)[-1], jax.devices("cpu")[0]))
+    assert len(faults) == 10 and not any(faults.values())
+
+
+def test_a_mix_up_that_is_not_refused_is_a_miss():
+    device = jax.devices("cpu")[0]
+    assert list(dict(mixups.faults(device, device)).values()).count("it was not refused") == 8
