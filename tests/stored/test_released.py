@@ -1,0 +1,97 @@
+"""What each release stored opens, and computes what it did then. `write.py` made the files."""
+
+import json
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import flax
+import jax
+import numpy as np
+import pytest
+from flax import nnx, serialization
+
+import jbn
+from tests.stored.models import LinenNet, NnxNet, X, step
+
+PACKAGES = (jbn, jbn.nnx, jbn.linen, jbn.models)
+
+
+@pytest.fixture(scope="module", params=["7947f86"])
+def folder(request, tmp_path_factory):
+    name = "flax-0.11.zip" if flax.__version__.startswith("0.11.") else "flax-0.12.zip"
+    folder = tmp_path_factory.mktemp("stored")
+    with zipfile.ZipFile(Path(__file__).parent / request.param / name) as archive:
+        archive.extractall(folder)
+    return folder
+
+
+def unpickle(folder, name):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
+
+
+def assert_same_step(folder, name, stored):
+    then = json.loads((folder / "steps.json").read_text())[name]
+    for got, want in zip(step(stored), then, strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "state",
+        *(f"nnx_{kind}" for kind in ("plain", "converted", "frozen", "folded")),
+        *(f"linen_{kind}" for kind in ("plain", "layer", "converted", "frozen", "accumulating")),
+    ],
+)
+def test_pickles(folder, name):
+    assert_same_step(folder, name, pickle.loads(pickle.dumps(unpickle(folder, name))))
+
+
+def test_the_tools_take_an_unpickled_model(folder):
+    model = unpickle(folder, "nnx_frozen")
+    assert len(jbn.nnx.frozen_paths(model)) == 6
+    jbn.nnx.unfreeze(model)
+    jbn.nnx.recalibrate(model, [X])
+    assert not jbn.nnx.diagnose(model, X).problems
+
+
+def test_reports(folder):
+    assert unpickle(folder, "moments").count.tolist() == [6] * 4
+    assert unpickle(folder, "diagnosis") == jbn.nnx.diagnose(NnxNet())
+    assert unpickle(folder, "report") == jbn.transfer(NnxNet(), NnxNet())[1]
+
+
+def test_every_name_that_a_pickle_can_hold_loads_in_a_new_process(folder):
+    code = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
+    assert int(subprocess.check_output([sys.executable, "-c", code, folder / "names.pickle"])) == 45
+
+
+def test_new_pickles_name_public_modules():
+    for package in PACKAGES:
+        for name in set(package.__all__) - {"AnyParam"}:
+            assert b"._" not in pickle.dumps(getattr(package, name)), name
+
+
+@pytest.mark.parametrize("kind", ["msgpack", "orbax"])
+def test_checkpoints(folder, kind):
+    model = NnxNet()
+    jbn.nnx.freeze(model, ["stem", "first"])
+    blank = {
+        "state": jbn.init_state(4),
+        "nnx_frozen": nnx.to_pure_dict(nnx.state(model)),
+        "linen_plain": LinenNet().init(jax.random.key(0), X),
+    }
+    if kind == "msgpack":
+        trees = serialization.from_bytes(blank, (folder / "trees.msgpack").read_bytes())
+    else:
+        import orbax.checkpoint as ocp
+
+        with ocp.StandardCheckpointer() as checkpointer:
+            trees = checkpointer.restore(folder / "orbax", blank)
+    nnx.update(model, trees["nnx_frozen"])
+    assert_same_step(folder, "state", trees["state"])
+    assert_same_step(folder, "nnx_frozen", model)
+    assert_same_step(folder, "linen_plain", (LinenNet(), trees["linen_plain"]))
