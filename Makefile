@@ -1,13 +1,17 @@
 # Every target makes the environment that it needs, from Python and this file alone.
 PYTHON ?= python3
+PYTHON_313 ?= $(shell sh .ci/find-python 3.13)
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
-# Tests import a small part of what is installed, so compiling it all would be a waste.
-PIP_FLAGS = --quiet --no-compile
-.venv/with-examples: PIP_FLAGS = --quiet
+# `make test-all` empties this, and so adds the exhaustive tests to every target.
+THIN = and not exhaustive
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
+INSTALL := $(BIN)/python -m uv pip install --quiet
+# Without bytecode, every process that a test starts would compile JAX and Flax again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-slow test-peers test-notebooks test-traffic test-versions lint clean
+.PHONY: demo test test-gpu test-slow test-peers test-notebooks test-traffic test-oldest test-newest \
+	test-versions test-all environments lint clean
 
 demo: .venv/with-examples
 	$(BIN)/jbn finetune $(FLAGS)
@@ -18,47 +22,62 @@ test: .venv/with-test
 test-gpu: .venv/with-test
 	$(PYTEST) -m gpu
 
+# The slow tests of the Flax layers and tools run under `test-versions`.
 test-slow: .venv/with-test
-	$(PYTEST) -m 'slow and not peers and not traffic'
+	$(PYTEST) -m 'slow and not (peers or traffic or gpu $(if $(THIN),or versions)) $(THIN)'
 
 test-peers: .venv/with-test .venv/with-peers
-	$(PYTEST) -m peers
+	$(PYTEST) -m 'peers $(THIN)'
 
 test-notebooks: .venv/with-test .venv/with-notebooks
-	$(PYTEST) -n 0 -m notebooks
+	$(PYTEST) -n 0 -m 'notebooks $(THIN)' tests/test_notebooks.py
+
+test-traffic: .venv-traffic/ready
+	.venv-traffic/bin/python -m pytest $(PYTEST_FLAGS) -m 'traffic $(THIN)' tests/bench
+
+test-versions: test-oldest test-newest
+
+# These are about the libraries' interfaces, so XLA need not optimize its machine code.
+test-oldest test-newest: test-%: .venv-%/ready
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 .venv-$*/bin/python -m pytest $(PYTEST_FLAGS) \
+		-m 'versions and not (peers or gpu) $(THIN)'
+
+test-all:
+	$(MAKE) THIN= test lint test-slow test-peers test-traffic test-notebooks test-versions
 
 lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python jbn
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+environments: .venv/with-test .venv/with-lint .venv/with-notebooks .venv/with-peers \
+	.venv-traffic/ready .venv-oldest/ready .venv-newest/ready
 
-.PRECIOUS: .venv/with-%
-.venv/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install $(PIP_FLAGS) --editable '.[$*]'
+# uv installs in a tenth of pip's time.
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
 	touch $@
 
+.PRECIOUS: .venv/with-% .venv-%/ready
+.venv/with-%: pyproject.toml | .venv/ready
+	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# pip, because its settings on a machine may point to a small build of PyTorch for the CPU.
+.venv/with-peers: INSTALL = $(BIN)/python -m pip install --quiet --no-compile
+
 # Byte counts depend on the compiler, so their versions are pinned.
-test-traffic: .venv-traffic/ready
-	JAX_PLATFORMS=cpu .venv-traffic/bin/python -m pytest $(PYTEST_FLAGS) -m traffic tests/bench
-
-test-versions: .venv-colab/ready .venv-newest/ready
-	.venv-colab/bin/python -m pytest $(PYTEST_FLAGS)
-	.venv-newest/bin/python -m pytest $(PYTEST_FLAGS)
-
-PYTHON_313 ?= $(shell sh .ci/find-python 3.13)
-.venv-traffic/ready: WITH = $(PYTHON)
+.venv-traffic/ready: WITH = $(BIN)/python
 .venv-traffic/ready: PINS = jax==0.10.2 jax-cuda13-plugin==0.10.2 flax==0.12.8 'nvidia-cuda-nvcc==13.0.*'
-.venv-colab/ready .venv-newest/ready: WITH = $(PYTHON_313)
-.venv-colab/ready: PINS = jax==0.7.2 flax==0.11.2
+.venv-oldest/ready .venv-newest/ready: WITH = $(PYTHON_313)
+.venv-oldest/ready: PINS = jax==0.7.2 flax==0.11.2
 .venv-newest/ready: PINS = --upgrade jax flax
 
-.venv-%/ready: pyproject.toml Makefile
-	$(or $(WITH),$(error Python 3.13 was not found: pass PYTHON_313=...)) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install $(PIP_FLAGS) --editable '.[test]' $(PINS)
+.venv-%/ready: pyproject.toml Makefile | .venv/ready
+	$(or $(WITH),$(error Python 3.13 was not found: pass PYTHON_313=...)) -m venv --without-pip .venv-$*
+	$(INSTALL) --python .venv-$*/bin/python --editable '.[test]' $(PINS)
 	touch $@
 
 clean:
-	rm -rf .venv .venv-* dist
+	rm -rf .venv .venv-* .cache dist

@@ -3,15 +3,17 @@
 import importlib as _importlib
 import typing as _typing
 
+from jbn._compat.pickles import publish as _publish
 from jbn._core.batch_norm import DegenerateBatchWarning, batch_norm
 from jbn._core.fold import fold
 from jbn._core.moments import Moments, merge_moments, moments
 from jbn._core.placement import PlacementError, assert_placement
 from jbn._core.recompute import keep_norm_inputs
 from jbn._core.state import State, init_state, sync_state, update_state
+from jbn._tools.diagnosis_report import Diagnosis
 from jbn._version import __version__ as __version__
 from jbn._weights.export import to_torch
-from jbn._weights.peers import norm_settings
+from jbn._weights.frameworks.table import norm_settings
 from jbn._weights.report import TransferError, TransferReport
 from jbn._weights.transfer import transfer
 
@@ -22,6 +24,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "DegenerateBatchWarning",
+    "Diagnosis",
     "Moments",
     "PlacementError",
     "State",
@@ -40,6 +43,7 @@ __all__ = [
     "transfer",
     "update_state",
 ]
+_publish(globals())
 
 # These need Flax, which is imported on first use.
 _SUBMODULES = ("linen", "models", "nnx")

@@ -3,15 +3,7 @@
 import importlib
 from types import ModuleType
 
-_INSTALL = {
-    "huggingface_hub": ("huggingface_hub", "examples"),
-    "matplotlib": ("matplotlib", "examples"),
-    "safetensors": ("safetensors", "examples"),
-    "sklearn": ("scikit-learn", "examples"),
-    "tqdm": ("tqdm", "examples"),
-    "keras": ("keras", "peers"),
-    "torch": ("torch", "peers"),
-}
+_PEERS = ("keras", "torch")
 
 
 class MissingExtraError(ImportError):
@@ -26,7 +18,8 @@ def require(module: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != top:
             raise
-        package, extra = _INSTALL[top]
+        package = "scikit-learn" if top == "sklearn" else top
+        extra = "peers" if top in _PEERS else "examples"
         raise MissingExtraError(
             f"{purpose} needs {package}, which is part of the extra `jbn[{extra}]`: "
             f"run `pip install {package}`, or `pip install '.[{extra}]'` in jbn's checkout."

@@ -3,8 +3,23 @@ import os
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+from pathlib import Path
+
 import hypothesis
 import jax
+import pytest
+
+TESTS = Path(__file__).parent
+FACING_FLAX = [TESTS / name for name in ("nnx", "linen", "stored", "weights/test_transfer.py")]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(map(item.path.is_relative_to, FACING_FLAX)):
+            item.add_marker("versions")
+        if item.get_closest_marker("exhaustive") and not item.get_closest_marker("notebooks"):
+            item.add_marker("slow")
 
 
 def pytest_configure(config):
@@ -15,6 +30,9 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For the commands that tests start.
         jax.config.update("jax_platforms", "cpu")
+        # Most of a test's time is compilation, which the workers and later runs can share.
+        jax.config.update("jax_compilation_cache_dir", str(TESTS.parent / ".cache/jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 hypothesis.settings.register_profile(

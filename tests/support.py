@@ -1,6 +1,7 @@
 """Comparisons with the float64 reference, and small helpers."""
 
 import contextlib
+import itertools
 import re
 
 import jax
@@ -16,9 +17,25 @@ NAMED = list(IMPLEMENTATIONS)
 EVERY = [*NAMED, None]
 
 
-def quick_only(chosen, values):
-    """Parameters for `values`, of which `make test` runs the chosen. The rest are slow."""
-    return [v if v in chosen else pytest.param(v, marks=pytest.mark.slow) for v in values]
+def thinned(chosen, values):
+    """Parameters for `values`, of which those that are not chosen are left to `make test-all`."""
+    return [v if v in chosen else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
+
+
+def pairwise(*axes, where=lambda *case: True):
+    """Parameters for a grid. A few cases hold every pair of values, and the rest are exhaustive."""
+    grid = [case for case in itertools.product(*axes) if where(*case)]
+    pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in grid}
+    chosen, missing = set(), set().union(*pairs.values())
+    while missing:
+        chosen.add(best := max(grid, key=lambda case: len(pairs[case] & missing)))
+        missing -= pairs[best]
+    return [pytest.param(*c, marks=[] if c in chosen else pytest.mark.exhaustive) for c in grid]
+
+
+def flops(function, *args):
+    """The arithmetic that is left in the compiled program."""
+    return jax.jit(function).lower(*args).compile().cost_analysis()["flops"]
 
 
 def column(*values, dtype=np.float32):

@@ -2,15 +2,12 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 import sys
 from pathlib import Path
 from types import ModuleType
 
 import pytest
-
-import jbn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,21 +34,13 @@ def test_page(page, mark, tmp_path, monkeypatch):
             exec(compile(code, f"{page.name}, block {number}", "exec"), vars(module))
 
 
-def _modules_with_examples():
-    for found in pkgutil.walk_packages(jbn.__path__, "jbn."):
-        source = ROOT / found.name.replace(".", "/")
-        if (
-            ">>>"
-            in (source / "__init__.py" if found.ispkg else source.with_suffix(".py")).read_text()
-        ):
-            yield found.name
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(_modules_with_examples()))
+@pytest.mark.parametrize("name", ["jbn", "jbn.nnx", "jbn.linen"])
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(name))
-    assert attempted and not failed
+    folders = ["_core", "_weights"] if name == "jbn" else [name.removeprefix("jbn.")]
+    sources = [file.read_text() for f in folders for file in (ROOT / "jbn" / f).rglob("*.py")]
+    assert (failed, attempted) == (0, "".join(sources).count(">>> "))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

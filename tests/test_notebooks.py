@@ -23,6 +23,7 @@ def test_they_are_stored_small_with_their_plots_and_one_first_cell():
     assert max(path.stat().st_size for path in NOTEBOOKS) < 300_000
 
 
+@pytest.mark.exhaustive
 @pytest.mark.notebooks
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -28,7 +28,7 @@ SIGNATURES = {
         "Moments": "mean, var, count",
         "TransferReport": "copied, missing, unexpected, mismatched, reasons, abstract",
     }
-    | dict.fromkeys(["DegenerateBatchWarning", "PlacementError", "TransferError"]),
+    | dict.fromkeys(["DegenerateBatchWarning", "Diagnosis", "PlacementError", "TransferError"]),
     "jbn.nnx": {
         "convert": "model, where='*', **options",
         "freeze": "model, where, *, exclude=None, params=True, stats=True",

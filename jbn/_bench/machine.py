@@ -16,15 +16,8 @@ from jbn._version import __version__
 def versions() -> dict[str, str]:
     """Those of Python, jbn, and the installed packages that matter to it."""
     found = {"jbn": __version__, "python": platform.python_version()}
-    for name in (
-        "jax",
-        "jaxlib",
-        "jax-cuda12-plugin",
-        "jax-cuda13-plugin",
-        "flax",
-        "optax",
-        "torch",
-    ):
+    plugins = ("jax-cuda12-plugin", "jax-cuda13-plugin")
+    for name in ("jax", "jaxlib", *plugins, "flax", "optax", "torch"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found

@@ -11,10 +11,13 @@ from flax import linen, nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-import jbn
 from jbn._bench.layers import EPSILON, MOMENTUM
+from jbn._core.batch_norm import batch_norm
+from jbn._core.fold import fold
+from jbn._core.state import State, init_state
 from jbn.models import resnet50
 from jbn.models._small_maps import convolve
+from jbn.nnx import freeze
 
 Arrays = dict[str, Any]  # by path, as in layer1/0/bn1/scale
 MODES = ("all trainable", "statistics fixed", "half frozen", "all frozen")
@@ -77,7 +80,7 @@ def data(network: Network) -> Arrays:
     """Seeded weights and images. Small scales on the residual branches keep gradients tame."""
     rng = np.random.default_rng(0)
 
-    def fill(path: str, spec: Any) -> Array:
+    def fill(path: str, spec: jax.ShapeDtypeStruct) -> Array:
         if path == "images" or path.endswith("kernel"):
             fan_in = 2 if path == "images" else np.prod(spec.shape[:-1])
             values = rng.standard_normal(spec.shape, np.float32) * np.sqrt(2 / fan_in)
@@ -130,19 +133,24 @@ def _jbn_unit(network: Network, a: Arrays, new: Arrays, *call: Any) -> Array:
     x, conv, norm, stride, relu, residual = call
     kernel = a[f"{conv}/kernel"]
     scale, bias, mean, var = (a[f"{norm}/{name}"] for name in ("scale", "bias", "mean", "var"))
-    state = jbn.State(mean, var, jnp.zeros_like(mean, jnp.int32))
+    state = State(mean, var, jnp.zeros_like(mean, jnp.int32))
     options = {"residual": residual, "activation": "relu" if relu else None, "momentum": MOMENTUM}
     if network.uses_batch(norm):
         h = _convolve(x, kernel, stride)
-        y, state = jbn.batch_norm(h, scale, bias, state, training=True, **options)
+        y, state = batch_norm(h, scale, bias, state, training=True, **options)
         new |= {f"{norm}/mean": state.mean, f"{norm}/var": state.var}
         return y
-    kernel, bias = jbn.fold(kernel, None, scale, bias, state)
-    h, identity = _convolve(x, kernel, stride), jbn.init_state(bias.shape)
-    return jbn.batch_norm(h, None, bias, identity, training=False, epsilon=0, **options)[0]
+    kernel, bias = fold(kernel, None, scale, bias, state)
+    h, identity = _convolve(x, kernel, stride), init_state(bias.shape)
+    return batch_norm(h, None, bias, identity, training=False, epsilon=0, **options)[0]
 
 
-def _from_units(unit: Any, network: Network, a: Arrays, policy: Any = None) -> tuple[Array, Arrays]:
+def _from_units(
+    unit: Callable[..., Array],
+    network: Network,
+    a: Arrays,
+    policy: Callable[..., bool] | None = None,
+) -> tuple[Array, Arrays]:
     def part(stages: tuple[int, ...], a: Arrays, x: Array) -> tuple[Array, Arrays]:
         new: Arrays = {}
         bound = functools.partial(unit, network, a, new)
@@ -167,7 +175,7 @@ def _from_model(network: Network, recompute: bool) -> Callable[[Arrays], tuple[A
     model = _abstract_model(network, recompute)
     if network.mode != "all trainable":
         where = list(_EARLY) if network.mode == "half frozen" else "*"
-        jbn.nnx.freeze(model, where, params=network.mode != "statistics fixed")
+        freeze(model, where, params=network.mode != "statistics fixed")
     graph, state = nnx.split(model)
     order, structure = list(_by_path(model)), jax.tree.structure(state)
 

@@ -87,7 +87,7 @@ class Results:
         return json.dumps({"format": FORMAT} | stored, indent=1)
 
 
-def _check(name: str, value: object, kind: Any) -> None:
+def _check(name: str, value: object, kind: object) -> None:
     """Raises unless `value` is of that annotated type. A number must be finite and not negative."""
     kinds = typing.get_args(kind) or (kind,)
     if type(value) in (int, float) and {int, float} & set(kinds):
@@ -113,7 +113,8 @@ def _results(stored: dict[str, Any]) -> Results:
         raise ValueError(f"`kind` is {reprlib.repr(stored['kind'])}")
     for version in stored["versions"].values():
         _check("a version", version, str)
-    return Results(**stored | {"rows": [_row(row) for row in stored["rows"]]})
+    stored["rows"] = [_row(row) for row in stored["rows"]]
+    return Results(**stored)
 
 
 def load(path: Path) -> Results:

@@ -29,13 +29,6 @@ class Device(NamedTuple):
     hardware: str
 
 
-class _Job(NamedTuple):
-    case: Case
-    repeats: int
-    skip: frozenset[str]
-    deadline: float
-
-
 def _start(target: str | None) -> Device:
     if target:
         jax.config.update("jax_platforms", "cpu")  # Keeps the CUDA plugin from looking for a card.
@@ -112,7 +105,7 @@ class Worker:
         while True:
             busy = BOTH_WAYS, _EVERY_CANDIDATE
             try:
-                self._pipe.send(_Job(case, repeats, skip, self.deadline))
+                self._pipe.send((case, repeats, skip, self.deadline))
                 while (message := self._receive()) is not None:
                     if isinstance(message, tuple):
                         busy = message
@@ -126,7 +119,7 @@ class Worker:
                 self.process.join()
             killed = self.process.exitcode == -9
             how = f"killed, probably {failures.OUT_OF_MEMORY}" if killed else "crashed"
-            yield Row(case.label, case.dtype, *busy, problem=how)
+            yield Row(case.label, case.dtype, busy[0], busy[1], problem=how)
             self.start()
             if busy[1] == _EVERY_CANDIDATE:
                 return

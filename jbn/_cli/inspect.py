@@ -8,8 +8,8 @@ import argparse
 import json
 from typing import Any
 
-from jbn._weights.diagnosis_report import Diagnosis, Problem
-from jbn._weights.files import EXTENSIONS
+from jbn._tools.diagnosis_report import Diagnosis, Problem
+from jbn._weights.formats.table import EXTENSIONS
 from jbn._weights.inspection import INCOMPLETE, inspect_checkpoint
 
 FORMAT_VERSION = 1

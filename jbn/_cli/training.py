@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jbn._cli import digits
 from jbn._core.placement import assert_placement
 from jbn._extras import require
-from jbn._weights import paths
+from jbn._tools import paths
+from jbn._tools.nnx_graph import Graph
 from jbn.models import ResNet, resnet18
 from jbn.nnx import convert
 from jbn.nnx import freeze as freeze_paths
@@ -32,8 +33,7 @@ def build(weights: str | None, dtype: str, implementation: str | None, seed: int
 
 
 def _arrays(model: ResNet) -> dict[str, Array]:
-    flat = nnx.to_flat_state(nnx.state(model))
-    return {"/".join(map(str, path)): variable[...] for path, variable in flat}
+    return {path: v[...] for path, v in Graph.of(model, "freeze").variables.items()}
 
 
 def freeze(model: ResNet, globs: Sequence[str]) -> dict[str, bytes]:
@@ -72,7 +72,7 @@ def fit(
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=everywhere)
-    def step(state: Any, batch: digits.Images) -> tuple[Any, Array]:
+    def step(state: nnx.State, batch: digits.Images) -> tuple[nnx.State, Array]:
         model, optimizer = nnx.merge(graph, state)
         loss, grads = nnx.value_and_grad(loss_of)(model, batch)
         optimizer.update(model, grads)

@@ -1,14 +1,13 @@
 """The public `batch_norm`: its arguments are checked once, then handed on."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jbn._core import checks, meshes
-from jbn._core.collectives import find_peers
+from jbn._core.collectives import AxisName, Groups, find_peers
 from jbn._core.normalize import Inputs, Plan, normalize
 from jbn._core.placement import check_together
 from jbn._core.rules import Affine
@@ -20,6 +19,34 @@ _MaybeState = TypeVar("_MaybeState", bound=State | None)
 
 class DegenerateBatchWarning(UserWarning):
     """Batch statistics are being taken over one value per channel."""
+
+
+class Arguments(NamedTuple):
+    """The arrays of a call of `batch_norm`, not yet checked."""
+
+    x: ArrayLike
+    scale: ArrayLike | None
+    bias: ArrayLike | None
+    state: State | None
+    mask: ArrayLike | None
+    residual: ArrayLike | None
+
+
+class Options(NamedTuple):
+    """Its other arguments, not yet checked."""
+
+    training: bool
+    axis: checks.Axes
+    momentum: checks.Scalar | None
+    epsilon: checks.Scalar
+    unbiased: bool
+    axis_name: AxisName
+    axis_index_groups: Groups
+    activation: str | None
+    ghost_size: int | None
+    renorm: tuple[checks.Scalar, checks.Scalar] | None
+    dtype: DTypeLike | None
+    implementation: str | None
 
 
 def batch_norm(
@@ -34,8 +61,8 @@ def batch_norm(
     epsilon: checks.Scalar = 1e-5,
     unbiased: bool = False,
     mask: ArrayLike | None = None,
-    axis_name: Any = None,
-    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    axis_name: AxisName = None,
+    axis_index_groups: Groups = None,
     residual: ArrayLike | None = None,
     activation: str | None = None,
     ghost_size: int | None = None,
@@ -90,19 +117,17 @@ def batch_norm(
         >>> y.round(3).ravel().tolist(), state.mean.tolist()
         ([-1.0, 1.0], [1.0])
     """
-    return _run(True, **locals())
+    options = Options(
+        training, axis, momentum, epsilon, unbiased, axis_name, axis_index_groups, activation,
+        ghost_size, renorm, dtype, implementation,
+    )  # fmt: skip
+    y, new = run(Arguments(x, scale, bias, state, mask, residual), options, warn=True)
+    return y, cast(_MaybeState, new)
 
 
-def batch_norm_quietly(
-    x: Any, scale: Any, bias: Any, state: Any, **options: Any
-) -> tuple[Array, Any]:
-    """`batch_norm` without `DegenerateBatchWarning`, for a pass that only makes variables."""
-    defaults = batch_norm.__kwdefaults__ or {}
-    return _run(False, x=x, scale=scale, bias=bias, state=state, **(defaults | options))
-
-
-def _run(warn: bool, **given: Any) -> tuple[Array, Any]:
-    plan, inputs = _checked(given)
+def run(given: Arguments, options: Options, *, warn: bool) -> tuple[Array, State | None]:
+    """`batch_norm`. A pass that only makes variables or looks for faults does not `warn`."""
+    plan, inputs = _checked(given, options)
     if warn and not plan.output.fixed and _has_one_value(plan, inputs.x):
         warnings.warn(
             f"`x` has shape {inputs.x.shape}, which leaves one value per channel in each batch"
@@ -113,7 +138,7 @@ def _run(warn: bool, **given: Any) -> tuple[Array, Any]:
             stacklevel=3,
         )
     y, state = normalize(plan, inputs)
-    return y, state if plan.updates else given["state"]
+    return y, state if plan.updates else given.state
 
 
 def _has_one_value(plan: Plan, x: Array) -> bool:
@@ -123,16 +148,14 @@ def _has_one_value(plan: Plan, x: Array) -> bool:
     return layout.count(x.shape) * (plan.peers.smallest_group if plan.peers else 1) == 1
 
 
-def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
-    check_together(
-        **{name: given[name] for name in ("x", "scale", "bias", "state", "mask", "residual")}
-    )
-    training = checks.flag("training", given["training"])
-    x = checks.tensor("x", given["x"])
-    features = checks.feature_axes(given["axis"], x.shape)
-    scale = checks.vector("scale", given["scale"], x.shape, features)
-    bias = checks.vector("bias", given["bias"], x.shape, features)
-    state = given["state"]
+def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs]:
+    check_together(**given._asdict())
+    training = checks.flag("training", options.training)
+    x = checks.tensor("x", given.x)
+    features = checks.feature_axes(options.axis, x.shape)
+    scale = checks.vector("scale", given.scale, x.shape, features)
+    bias = checks.vector("bias", given.bias, x.shape, features)
+    state = given.state
     if state is not None:
         state = checked_state(state, to_update=training)
         checks.per_channel("state", state.mean, x.shape, features)
@@ -141,14 +164,14 @@ def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
         scale,
         bias,
         state,
-        checks.residual(given["residual"], x.shape),
-        checks.mask(given["mask"], x.shape),
-        checks.epsilon(given["epsilon"]),
-        checked_weights(given["momentum"]),
-        checks.renorm(given["renorm"]),
+        checks.residual(given.residual, x.shape),
+        checks.mask(given.mask, x.shape),
+        checks.epsilon(options.epsilon),
+        checked_weights(options.momentum),
+        checks.renorm(options.renorm),
     )
 
-    out_dtype = x.dtype if given["dtype"] is None else checks.inexact_dtype(given["dtype"])
+    out_dtype = x.dtype if options.dtype is None else checks.inexact_dtype(options.dtype)
     dtype = checks.arithmetic_dtype(x, scale, bias, inputs.residual, out_dtype, *(state or ()))
     if dtype.kind == "c" and out_dtype.kind != "c":
         raise TypeError(
@@ -164,13 +187,13 @@ def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
         raise ValueError("`renorm` is not defined for complex input: pass `renorm=None`.")
 
     fixed = state is not None and not training
-    ghost_size = checks.ghost_size(given["ghost_size"])
+    ghost_size = checks.ghost_size(options.ghost_size)
     if ghost_size and not fixed:
         _check_ghost_batches(ghost_size, x, features)
     output = Affine(
-        table.select(given["implementation"], dtype),
+        table.select(options.implementation, dtype),
         meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features)),
-        checks.activation(given["activation"], dtype),
+        checks.activation(options.activation, dtype),
         out_dtype,
         fixed,
     )
@@ -179,10 +202,10 @@ def _checked(given: dict[str, Any]) -> tuple[Plan, Inputs]:
         dtype,
         features,
         # With running statistics nothing is pooled, and the axis need not be bound.
-        peers=None if fixed else find_peers(given["axis_name"], given["axis_index_groups"]),
+        peers=None if fixed else find_peers(options.axis_name, options.axis_index_groups),
         ghost_size=None if fixed else ghost_size,
         updates=training and state is not None,
-        unbiased=checks.flag("unbiased", given["unbiased"]),
+        unbiased=checks.flag("unbiased", options.unbiased),
     )
     return plan, inputs
 

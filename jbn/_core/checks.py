@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.typing import DTypeLike
 
 from jbn._kernels.activations import ACTIVATIONS, Activation
 
@@ -43,13 +44,13 @@ def array(name: str, value: Any) -> Array:
     )
 
 
-def inexact(name: str, value: Any) -> Array:
+def inexact(name: str, value: object) -> Array:
     """`value` as an array of floats or complex numbers. Integers become float32."""
     value = array(name, value)
     return value if jnp.issubdtype(value.dtype, jnp.inexact) else value.astype(jnp.float32)
 
 
-def tensor(name: str, value: Any) -> Array:
+def tensor(name: str, value: object) -> Array:
     """An inexact array with at least one axis."""
     value = inexact(name, value)
     if value.ndim == 0:
@@ -57,13 +58,13 @@ def tensor(name: str, value: Any) -> Array:
     return value
 
 
-def arithmetic_dtype(*values: Any) -> np.dtype:
+def arithmetic_dtype(*values: Array | DTypeLike | None) -> np.dtype:
     """The widest dtype among arrays and dtypes, and at least float32. None is passed over."""
     dtypes = [np.dtype(getattr(v, "dtype", v)) for v in values if v is not None]
     return np.result_type(np.float32, *(d for d in dtypes if d.kind == "c" or d == np.float64))
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """A static boolean."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
@@ -73,7 +74,7 @@ def flag(name: str, value: Any) -> bool:
     )
 
 
-def integer(value: Any) -> int | None:
+def integer(value: object) -> int | None:
     """`value` if it is a static integer."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         return None
@@ -121,7 +122,7 @@ def per_channel(
 
 
 def vector(
-    name: str, value: Any, shape: tuple[Any, ...], axes: tuple[int, ...], of: str = "x"
+    name: str, value: object, shape: tuple[Any, ...], axes: tuple[int, ...], of: str = "x"
 ) -> Array | None:
     """An optional array with one entry per channel."""
     if value is None:
@@ -131,7 +132,7 @@ def vector(
     return value
 
 
-def mask(value: Any, shape: tuple[Any, ...]) -> Array | None:
+def mask(value: object, shape: tuple[Any, ...]) -> Array | None:
     """A boolean mask with the rank of `x`."""
     if value is None:
         return None
@@ -152,7 +153,7 @@ def mask(value: Any, shape: tuple[Any, ...]) -> Array | None:
     return value.astype(bool).reshape(padded)
 
 
-def residual(value: Any, shape: tuple[Any, ...]) -> Array | None:
+def residual(value: object, shape: tuple[Any, ...]) -> Array | None:
     """An optional array with the shape of `x`."""
     if value is None:
         return None
@@ -182,7 +183,7 @@ def scalar(name: str, value: Any, low: float, high: float, expected: str) -> Any
     return float(value)
 
 
-def epsilon(value: Any) -> Any:
+def epsilon(value: object) -> Any:
     """The number added to the variance."""
     return scalar("epsilon", value, 0, 3e38, "a finite number from 0 up, such as 1e-5")
 
@@ -202,7 +203,7 @@ def renorm(value: Any) -> tuple[Any, Any] | None:
     )
 
 
-def activation(value: Any, dtype: np.dtype) -> Activation | None:
+def activation(value: object, dtype: np.dtype) -> Activation | None:
     """The activation of that name."""
     if value is None:
         return None
@@ -218,7 +219,7 @@ def activation(value: Any, dtype: np.dtype) -> Activation | None:
     return ACTIVATIONS[value]
 
 
-def inexact_dtype(value: Any) -> np.dtype:
+def inexact_dtype(value: DTypeLike) -> np.dtype:
     """A floating or complex dtype that JAX can hold."""
     try:
         dtype = np.dtype(value)
@@ -231,7 +232,7 @@ def inexact_dtype(value: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def ghost_size(value: Any) -> int | None:
+def ghost_size(value: object) -> int | None:
     """A positive static integer."""
     if value is None:
         return None

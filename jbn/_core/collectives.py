@@ -1,13 +1,16 @@
 """Pooling statistics over a named axis of `vmap`, `pmap` or `shard_map`."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jbn._core.summary import Summary, pool
+
+AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
+Groups: TypeAlias = Sequence[Sequence[int]] | None
 
 
 class Peers(NamedTuple):
@@ -29,7 +32,15 @@ class Peers(NamedTuple):
         return self.size if self.group_of is None else min(map(self.group_of.count, self.group_of))
 
 
-def find_peers(axis_name: Any, groups: Sequence[Sequence[int]] | None = None) -> Peers | None:
+def is_bound(axis_name: AxisName) -> bool:
+    """Whether a `vmap`, `pmap` or `shard_map` around the caller has this axis."""
+    try:
+        return find_peers(axis_name) is not None
+    except ValueError:
+        return False
+
+
+def find_peers(axis_name: AxisName, groups: Groups = None) -> Peers | None:
     """Checks `axis_name` and `axis_index_groups` against the axes that are bound."""
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if axis_name is None or not names:

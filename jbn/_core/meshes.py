@@ -64,14 +64,14 @@ def spread_as_it_is(x: Array, mesh_of: Array) -> NamedSharding:
     return NamedSharding(_mesh(mesh_of), PartitionSpec(*_spec(x)))
 
 
-def with_auto_axes(function: Callable[..., Any], mesh_of: Array, out: Any) -> Callable[..., Any]:
+def with_auto_axes(function: Callable[..., Any], mesh_of: Array, out: object) -> Callable[..., Any]:
     """Lets the compiler shard the inside of `function`, whose results are sharded as `out`.
 
     Explicit axes would want a sharding stated at every reshape and for every gradient.
     """
     mesh = _mesh(mesh_of)
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
             auto = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)
             return auto(*args)

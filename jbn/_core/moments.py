@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jbn._core import checks, meshes
-from jbn._core.collectives import Peers, find_peers, pool_peers
+from jbn._core.collectives import AxisName, Peers, find_peers, pool_peers
 from jbn._core.placement import check_together
 from jbn._core.summary import Summary, pool, summarize
 from jbn._kernels import table
@@ -43,7 +43,7 @@ def as_summary(parts: Moments) -> Summary:
     return Summary(parts.count.astype(real), anchor, mean - anchor, parts.var.astype(real))
 
 
-def checked_moments(name: str, value: Any) -> Moments:
+def checked_moments(name: str, value: object) -> Moments:
     """`value` as arrays of one shape. A single count stands for every channel."""
     if not isinstance(value, Moments):
         raise TypeError(
@@ -62,7 +62,11 @@ def checked_moments(name: str, value: Any) -> Moments:
 
 
 def moments(
-    x: ArrayLike, *, axis: checks.Axes = -1, mask: ArrayLike | None = None, axis_name: Any = None
+    x: ArrayLike,
+    *,
+    axis: checks.Axes = -1,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
 ) -> Moments:
     """The mean, biased variance and count of each channel, in float32 or wider.
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbn._core import meshes
+from jbn._core.checks import Scalar
 from jbn._core.collectives import Peers, pool_peers
 from jbn._core.moments import as_moments
 from jbn._core.recompute import worth_keeping
@@ -22,7 +24,7 @@ class Plan(NamedTuple):
     """The static arguments. `dtype` is that of the arithmetic."""
 
     output: Affine
-    dtype: Any
+    dtype: np.dtype
     features: tuple[int, ...]
     peers: Peers | None
     ghost_size: int | None
@@ -39,12 +41,12 @@ class Inputs(NamedTuple):
     state: State | None
     residual: Array | None
     mask: Array | None
-    epsilon: Any
+    epsilon: Scalar
     weights: Weights
-    renorm: tuple[Any, Any] | None
+    renorm: tuple[Scalar, Scalar] | None
 
 
-def inverse_deviation(mean: Array, var: Array, epsilon: Any) -> Array:
+def inverse_deviation(mean: Array, var: Array, epsilon: Scalar) -> Array:
     """`1 / sqrt(var + epsilon)`, and NaN where a statistic is corrupt.
 
     An infinite variance would otherwise give an output of 0, which hides the overflow. The NaN is
@@ -76,7 +78,7 @@ def _in_groups(value: Array | None, size: int) -> Any:
     return value.reshape(value.shape[0] // size, size, *value.shape[1:])
 
 
-def _grouped_layout(layout: Layout, groups: Any) -> Layout:
+def _grouped_layout(layout: Layout, groups: int) -> Layout:
     whole = not isinstance(groups, int) or groups % layout.shards[0] == 0
     shards = (1, 1) if whole else (1, layout.shards[0] // math.gcd(groups, layout.shards[0]))
     return Layout(tuple(a + 1 for a in layout.axes), shards + layout.shards[1:], layout.guessed)

@@ -18,8 +18,13 @@ class PlacementError(ValueError):
     """Arrays are not on the devices where they have to be."""
 
 
-def _is_concrete(value: Any) -> bool:
+def _is_concrete(value: object) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, Tracer)
+
+
+def is_committed(value: object) -> bool:
+    """Whether `value` is an array that was put on its devices, and will not follow others."""
+    return isinstance(value, jax.Array) and _is_concrete(value) and value.committed
 
 
 def _devices(sharding: Sharding) -> tuple[Any, ...]:
@@ -43,19 +48,19 @@ def _describe(sharding: Sharding) -> str:
     return f"{where} as {sharding.spec}" if isinstance(sharding, NamedSharding) else where
 
 
-def _leaves(prefix: str, tree: Any) -> list[tuple[str, Any]]:
+def _leaves(prefix: str, tree: object) -> list[tuple[str, Any]]:
     pairs = jax.tree.leaves_with_path(tree)
     return [(prefix + jax.tree_util.keystr(path), leaf) for path, leaf in pairs]
 
 
-def check_together(**arguments: Any) -> None:
+def check_together(**arguments: object) -> None:
     """Raises `PlacementError` if concrete arguments are committed to different devices."""
-    committed = [a for a in jax.tree.leaves(arguments) if _is_concrete(a) and a.committed]
+    committed = [a for a in jax.tree.leaves(arguments) if is_committed(a)]
     if len({_devices(array.sharding) for array in committed}) <= 1:
         return
 
-    def where(leaf: Any) -> str:
-        if _is_concrete(leaf):
+    def where(leaf: object) -> str:
+        if isinstance(leaf, jax.Array) and _is_concrete(leaf):
             return f"on {_describe(leaf.sharding)}{'' if leaf.committed else ' (free to move)'}"
         return "traced" if isinstance(leaf, jax.Array) else "in host memory (free to move)"
 
@@ -130,7 +135,7 @@ class _CompileTimeCheck:
             _refuse([line for _, line in sorted(verdicts.items()) if line], self._target)
 
 
-def assert_placement(tree: Any, target: Any) -> None:
+def assert_placement(tree: object, target: Any) -> None:
     """Raises `PlacementError`, naming every leaf of `tree` that is not on `target`.
 
     NumPy arrays and Python numbers are misplaced, and None passes. Inside `jit`, the check runs
@@ -140,7 +145,7 @@ def assert_placement(tree: Any, target: Any) -> None:
     nor under `jax.export` or `eval_shape`, which compile nothing. Call it outside of those.
 
     Args:
-        tree: Any pytree, such as a `State`, a batch or a model's variables.
+        tree: object pytree, such as a `State`, a batch or a model's variables.
         target: A platform name such as `"gpu"`, a device, or a sharding.
 
     Example:

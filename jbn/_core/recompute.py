@@ -14,7 +14,7 @@ def worth_keeping(tree: _Tree) -> _Tree:
     return jax.tree.map(lambda value: checkpoint_name(value, _NAME), tree)
 
 
-def keep_norm_inputs(*args: Any, **params: Any) -> Any:
+def keep_norm_inputs(*args: object, **params: object) -> Any:
     """A policy for `jax.checkpoint`, `nnx.remat` or `nn.remat` that trains in less memory.
 
     It keeps each norm's input and batch statistics. The backward pass recomputes the norm's output

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._kernels.activations import Activation
@@ -75,7 +76,12 @@ def _sums_forward(
     return _sums(kernel, layout, x, wide, anchor, mask), (x, anchor, mask)
 
 
-def _sums_backward(kernel: Kernel, _: Layout, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+def _sums_backward(
+    kernel: Kernel,
+    _: Layout,
+    saved: tuple[Array, Array, Array | None],
+    cotangents: tuple[Array, Array],
+) -> tuple[Any, ...]:
     x, anchor, mask = saved
     # The fence keeps XLA from storing the forward pass's float32 deviations for reuse here.
     anchor, d_sum, slope = kernel.fence((anchor, cotangents[0], 2 * cotangents[1]))
@@ -98,7 +104,7 @@ class Affine(NamedTuple):
     kernel: Kernel
     layout: Layout
     activation: Activation | None
-    dtype: Any
+    dtype: DTypeLike
     fixed: bool
 
 
@@ -164,12 +170,13 @@ def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Ar
     activation = settings.activation
     # Recomputing the gate is free only where the backward pass reads all of z's inputs anyway.
     if activation and activation.is_gate and (settings.fixed or operands.residual is not None):
-        owner = None if settings.fixed else operands.gain
-        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout, owner)
+        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout)
     return y, (operands, gate)
 
 
-def _affine_backward(settings: Affine, saved: Any, dy: Array) -> tuple[_Operands, Array]:
+def _affine_backward(
+    settings: Affine, saved: tuple[_Operands, Any], dy: Array
+) -> tuple[_Operands, Array]:
     kernel, layout, activation = settings.kernel, settings.layout, settings.activation
 
     operands, gate = saved

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jbn._core import checks
-from jbn._core.collectives import Peers, exchange, find_peers
+from jbn._core.collectives import AxisName, Peers, exchange, find_peers
 from jbn._core.moments import Moments, as_summary, checked_moments
 from jbn._core.placement import check_together
 from jbn._core.summary import pool
@@ -82,7 +82,7 @@ def init_state(
         ) from None
 
 
-def _require_wide(name: str, dtype: Any, fix: str) -> None:
+def _require_wide(name: str, dtype: DTypeLike, fix: str) -> None:
     if jnp.finfo(dtype).bits < 32:
         raise TypeError(
             f"`{name}` is {dtype}, in which a running average stalls: "
@@ -90,7 +90,7 @@ def _require_wide(name: str, dtype: Any, fix: str) -> None:
         )
 
 
-def checked_state(value: Any, *, to_update: bool) -> State:
+def checked_state(value: object, *, to_update: bool) -> State:
     """`value` as arrays of one shape. Statistics that are only read may be of half precision."""
     if not isinstance(value, State):
         raise TypeError(
@@ -113,15 +113,15 @@ def checked_state(value: Any, *, to_update: bool) -> State:
     return state
 
 
-def checked_weights(momentum: Any) -> Weights:
+def checked_weights(momentum: checks.Scalar | None) -> Weights:
     """The weights for a momentum. A static one is subtracted from 1 before it is rounded."""
     if momentum is None:
         return None
     expected = "the weight kept on the old value, from 0 to 1, or None for a plain average"
-    momentum = checks.scalar("momentum", momentum, 0, 1, expected)
-    if isinstance(momentum, jax.Array):
-        momentum = momentum.astype(checks.arithmetic_dtype(momentum))
-    return momentum, 1 - momentum
+    kept = checks.scalar("momentum", momentum, 0, 1, expected)
+    if isinstance(kept, jax.Array):
+        kept = kept.astype(checks.arithmetic_dtype(kept))
+    return kept, 1 - kept
 
 
 def advance(state: State, batch: Moments, weights: Weights, unbiased: bool) -> State:
@@ -189,7 +189,7 @@ def update_state(
     return _advance(state, moments, checked_weights(momentum), checks.flag("unbiased", unbiased))
 
 
-def sync_state(state: State, *, axis_name: Any = None) -> State:
+def sync_state(state: State, *, axis_name: AxisName = None) -> State:
     """Merges per-device running statistics into one.
 
     Each is weighted by its count, and equally where all counts are 0. The variance includes the

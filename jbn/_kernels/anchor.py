@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jbn._kernels.layout import Layout, in_segments, longest_run
 
@@ -17,13 +18,13 @@ _ONE_IN = 64
 _FEWEST_SAMPLES = 64
 
 
-def counted(mask: Array, shape: tuple[Any, ...], layout: Layout, dtype: Any) -> Array:
+def counted(mask: Array, shape: tuple[Any, ...], layout: Layout, dtype: DTypeLike) -> Array:
     """The number of unmasked values behind each statistic, without broadcasting the mask."""
     repeats = math.prod(shape[axis] for axis in layout.axes if mask.shape[axis] == 1)
     return mask.astype(dtype).sum(layout.axes, keepdims=True) * jnp.asarray(repeats, dtype)
 
 
-def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
+def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
     """The mean of every counted value, and 0 where there is none."""
     x = x.astype(dtype)
     if mask is None:
@@ -33,7 +34,7 @@ def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array
     return x.sum(layout.axes, keepdims=True) / jnp.where(count == 0, 1, count)
 
 
-def sampled_mean(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
+def sampled_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
     """The mean of about one value in 64, which saves most of a pass over `x`."""
     run = longest_run(x.shape, layout)
     if run is None or x.size == 0:

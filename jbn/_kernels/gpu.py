@@ -1,10 +1,10 @@
 """The form for XLA:GPU: sums in blocks, barriers between the passes, and 1-bit relu masks."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jbn._kernels import portable
 from jbn._kernels.anchor import sampled_mean
@@ -17,8 +17,6 @@ _MOST_ROWS = 448
 _FEWEST_ROWS = 32
 # With fewer partial sums to compute side by side, XLA stores relu's mask in a pass of its own.
 _FEWEST_PARTIALS = 2**16
-# Below this many values, the memory that `_room` can save is not worth its traffic.
-_LARGE = 2**25
 
 
 def _trusted(layout: Layout) -> Layout:
@@ -28,11 +26,11 @@ def _trusted(layout: Layout) -> Layout:
     return layout._replace(shards=layout.shards[:1] + (1,) * (len(layout.shards) - 1))
 
 
-def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
+def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(sampled_mean(x, mask, _trusted(layout), dtype))
 
 
-def _block_rows(length: int, size: Any) -> int:
+def _block_rows(length: int, size: object) -> int:
     """The longest block that leaves enough partial sums. It divides `length` where one can."""
     most = size // _FEWEST_PARTIALS if isinstance(size, int) else _MOST_ROWS
     most = min(max(most, 2 * _FEWEST_ROWS), _MOST_ROWS)
@@ -65,34 +63,21 @@ def _bit_values(rank: int) -> Array:
     return 1 << lax.broadcasted_iota(jnp.uint8, (1,) * rank + (8,), rank)
 
 
-def _room(shape: Shape, owner: Array) -> Array:
-    """Zero bytes in a buffer that only the layer with the vector `owner` reads.
-
-    XLA next runs whichever ready kernel takes the least memory. A pass that writes `y` and a mask
-    and frees nothing loses to any constant the size of `y`, such as the zeros for a max pooling's
-    gradient, which then lives through the whole step. Freeing this buffer makes up for the mask.
-    """
-    zero, _ = lax.optimization_barrier((jnp.uint8(0), owner))
-    return lax.optimization_barrier(jnp.broadcast_to(zero, shape))
-
-
-def _packed(gate: Array, layout: Layout, owner: Array | None) -> Array:
+def _packed(gate: Array, layout: Layout) -> Array:
     """Eight values to a byte, along as few trailing axes as it takes to divide by eight."""
     for start in reversed(range(gate.ndim)):
         size, shards = math.prod(gate.shape[start:]), layout.shards[start]
         if isinstance(size, int) and size % (8 * shards) == 0:
             octets = gate.reshape(*gate.shape[:start], size // 8, 8)
             bits = octets.astype(jnp.uint8) * _bit_values(start + 1)
-            if owner is not None and isinstance(gate.size, int) and gate.size >= _LARGE:
-                bits |= _room(bits.shape[:-1], owner)[..., None]
             return bits.sum(-1, dtype=jnp.uint8)
         if shards > 1:
             break
     return gate
 
 
-def _save_gate(y: Array, gate: Array, layout: Layout, owner: Array | None) -> tuple[Array, Array]:
-    gate = _packed(gate, _trusted(layout), owner)
+def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Array]:
+    gate = _packed(gate, _trusted(layout))
     # Without the barrier on y, XLA recomputes this layer inside the next residual block.
     return lax.optimization_barrier((y, gate))
 

@@ -1,11 +1,13 @@
 """What an implementation has to provide."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jax import Array
 
 from jbn._kernels.layout import Layout, Shape
+
+Vectors = TypeVar("Vectors")
 
 
 class Kernel(NamedTuple):
@@ -19,9 +21,8 @@ class Kernel(NamedTuple):
             once, and the compiler cannot tell that two of them are equal.
         reuse: `(stored, recomputed)`. Picks one of two equal tensors: the one that an earlier pass
             computed, or one computed afresh.
-        save_gate: `(y, gate, layout, owner)`. Returns `y` and what the backward pass keeps of
-            `gate`, the boolean tensor of where the activation lets a gradient through. `owner` is
-            one of the layer's vectors if the backward pass also keeps `x`, and otherwise None.
+        save_gate: `(y, gate, layout)`. Returns `y` and what the backward pass keeps of
+            `gate`, the boolean tensor of where the activation lets a gradient through.
         load_gate: `(saved, shape, owner)`. Undoes `save_gate`, for the pass with vector `owner`.
         custom_vjp: Whether the gradient rules of `jbn._core.rules` are used.
     """
@@ -30,6 +31,6 @@ class Kernel(NamedTuple):
     total: Callable[[Array, Layout], Array]
     fence: Callable[[Any], Any]
     reuse: Callable[[Array, Array], Array]
-    save_gate: Callable[[Array, Array, Layout, Array | None], tuple[Array, Any]]
+    save_gate: Callable[[Array, Array, Layout], tuple[Array, Any]]
     load_gate: Callable[[Any, Shape, Array], Array]
     custom_vjp: bool = True

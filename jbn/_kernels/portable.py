@@ -1,13 +1,11 @@
 """The form for CPU and TPU: plain sums over elementwise terms, which fuse without temporaries."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array, lax
 
 from jbn._kernels.anchor import sampled_mean
-from jbn._kernels.kernel import Kernel
+from jbn._kernels.kernel import Kernel, Vectors
 from jbn._kernels.layout import Layout
 
 
@@ -15,7 +13,7 @@ def _total(term: Array, layout: Layout) -> Array:
     return term.sum(layout.axes, keepdims=True)
 
 
-def _fence(vectors: Any) -> Any:
+def _fence(vectors: Vectors) -> Vectors:
     # XLA:CPU drops barriers before it fuses, and then redoes per-channel arithmetic for every
     # element. It does not repeat a division, so one by an opaque 1 keeps the vectors computed once.
     vectors, one = lax.optimization_barrier(vectors), lax.optimization_barrier(np.float32(1))
@@ -28,6 +26,6 @@ KERNEL = Kernel(
     fence=_fence,
     # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
     reuse=lambda stored, recomputed: stored,
-    save_gate=lambda y, gate, layout, owner: (y, gate),
+    save_gate=lambda y, gate, layout: (y, gate),
     load_gate=lambda saved, shape, owner: saved,
 )

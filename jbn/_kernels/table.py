@@ -7,9 +7,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jbn._kernels import autodiff, gpu, portable
-from jbn._kernels.kernel import Kernel
+from jbn._kernels.kernel import Kernel, Vectors
 from jbn._kernels.layout import Layout, Shape
 
 IMPLEMENTATIONS: Mapping[str, Kernel] = MappingProxyType(
@@ -23,7 +24,7 @@ def name_for(platform: str) -> str:
     return "gpu" if platform in ("gpu", *_GPU_PLATFORMS) else "portable"
 
 
-def _by_platform(step: Callable[..., Any], *operands: Any) -> Any:
+def _by_platform(step: Callable[..., Any], *operands: object) -> Any:
     """Runs `step(kernel, *operands)` with the kernel of the platform being compiled for."""
     on_gpu = dict.fromkeys(_GPU_PLATFORMS, functools.partial(step, gpu.KERNEL))
     return lax.platform_dependent(
@@ -31,7 +32,7 @@ def _by_platform(step: Callable[..., Any], *operands: Any) -> Any:
     )
 
 
-def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: Any) -> Array:
+def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
     return _by_platform(lambda kernel, x, mask: kernel.anchor(x, mask, layout, dtype), x, mask)
 
 
@@ -39,7 +40,7 @@ def _total(term: Array, layout: Layout) -> Array:
     return _by_platform(lambda kernel, term: kernel.total(term, layout), term)
 
 
-def _fence(tree: Any) -> Any:
+def _fence(tree: Vectors) -> Vectors:
     return _by_platform(lambda kernel, tree: kernel.fence(tree), tree)
 
 
@@ -47,15 +48,15 @@ def _reuse(stored: Array, recomputed: Array) -> Array:
     return _by_platform(lambda kernel, *both: kernel.reuse(*both), stored, recomputed)
 
 
-def _save_gate(y: Array, gate: Array, layout: Layout, owner: Array | None) -> tuple[Array, Any]:
+def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Any]:
     # Branches must agree in shape, so both forms are saved. The unread one is dead code.
-    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout, owner)
+    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout)
     y = _by_platform(lambda kernel, *ys: ys[kernel is gpu.KERNEL], y, fenced)
     return y, (gate, bits)
 
 
-def _load_gate(saved: Any, shape: Shape, owner: Array) -> Array:
-    def load(kernel: Kernel, forms: Any, owner: Array) -> Array:
+def _load_gate(saved: tuple[Array, Array], shape: Shape, owner: Array) -> Array:
+    def load(kernel: Kernel, forms: tuple[Array, Array], owner: Array) -> Array:
         return kernel.load_gate(forms[kernel is gpu.KERNEL], shape, owner)
 
     return _by_platform(load, saved, owner)
@@ -65,7 +66,7 @@ def _load_gate(saved: Any, shape: Shape, owner: Array) -> Array:
 _AUTOMATIC = Kernel(_anchor, _total, _fence, _reuse, _save_gate, _load_gate)
 
 
-def select(name: str | None, dtype: Any) -> Kernel:
+def select(name: str | None, dtype: DTypeLike) -> Kernel:
     """The kernel for `implementation=name` and arithmetic in `dtype`."""
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     if name is None:

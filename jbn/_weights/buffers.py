@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jbn._weights import tensors
+from jbn._tools.leaves import is_numeric
 
 
-def cast(values: np.ndarray, dtype: Any) -> np.ndarray:
+def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Copies `values`. On a CPU, JAX may adopt the memory it is given, so a view will not do."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.array(values, dtype=dtype, order="C")
@@ -57,12 +58,12 @@ def keep(leaf: Any) -> Any:
 
 def initial(leaf: jax.ShapeDtypeStruct, seed: int) -> Any:
     """Values for an abstract RNG key or counter, which no checkpoint has to supply."""
-    if tensors.is_numeric(leaf.dtype):
+    if is_numeric(leaf.dtype):
         return place(np.zeros(leaf.shape, leaf.dtype), leaf)
     kinds = []
     jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), leaf)
     return jax.random.split(jax.random.key(seed, impl=kinds[0]), leaf.shape)
 
 
-def _is_uncommitted(leaf: Any) -> bool:
+def _is_uncommitted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and not leaf.committed and len(leaf.devices()) == 1

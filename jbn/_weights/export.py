@@ -2,21 +2,23 @@
 
 import collections
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jbn._extras import require
-from jbn._weights import flax_models, layouts, refusals, tensors
-from jbn._weights.flax_models import Slot
+from jbn._tools import flax_models
+from jbn._tools.flax_models import Slot
+from jbn._tools.leaves import Key
+from jbn._weights import layouts, refusals, tensors
 from jbn._weights.renaming import Rename, renamer
-from jbn._weights.tensors import Key
 
 _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
 def to_torch(
-    model_or_variables: Any,
+    model_or_variables: object,
     *,
     rename: Rename | None = None,
     layers: Mapping[str, Any] | None = None,
@@ -81,7 +83,7 @@ def _translate(slot: Slot, values: np.ndarray, norm: dict[str, Slot]) -> dict[st
     return {name: values.ravel() if name == "bias" and layer.in_rank else values}
 
 
-def _tensor(torch: Any, values: np.ndarray) -> Any:
+def _tensor(torch: ModuleType, values: np.ndarray) -> Any:
     values = np.array(values, order="C")
     name = values.dtype.name
     if name == "bfloat16" or name.startswith("float8"):  # PyTorch cannot read these from NumPy.

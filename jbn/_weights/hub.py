@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from jbn._extras import require
-from jbn._weights.files import EXTENSIONS
+from jbn._weights.formats.table import EXTENSIONS
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import os
 
-from jbn._weights.diagnosis import Layer, diagnose_layers
-from jbn._weights.diagnosis_report import Diagnosis, Problem
-from jbn._weights.files import open_checkpoint
-from jbn._weights.tensors import FLAX_NAMES, Tensor, Weights
+from jbn._tools.diagnosis import Layer, diagnose_layers
+from jbn._tools.diagnosis_report import Diagnosis, Problem
+from jbn._weights.formats.table import open_checkpoint
+from jbn._weights.frameworks.table import FLAX_NAMES
+from jbn._weights.tensors import Tensor, Weights
 
 INCOMPLETE = "incomplete"
 """The kind of problem that only a file can have: a norm without a matching mean and variance."""

@@ -13,12 +13,13 @@ With `transpose_kernel=True`, Flax's transposed convolution has the layout of Ke
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
-from jbn._weights.tensors import LayerInfo, Tensor
+from jbn._tools.leaves import LayerInfo, Leaf
+from jbn._weights.tensors import Tensor
 
 Layout: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
@@ -29,7 +30,7 @@ class MismatchError(ValueError):
     """A tensor does not fit a leaf. The message says why."""
 
 
-def to_flax(source: Tensor, is_torch: bool, path: str, layer: LayerInfo, leaf: Any) -> Layout:
+def to_flax(source: Tensor, is_torch: bool, path: str, layer: LayerInfo, leaf: Leaf) -> Layout:
     """Returns the function that lays `source` out as the leaf at `path` of `layer`.
 
     Raises:
@@ -122,7 +123,7 @@ def _transposed(kernel: np.ndarray) -> np.ndarray:
     return np.flip(kernel, tuple(range(kernel.ndim - 2))).swapaxes(-1, -2)
 
 
-def _check_dtype(source: Any, target: Any) -> None:
+def _check_dtype(source: np.dtype | str, target: np.dtype) -> None:
     if isinstance(source, str) or (source.kind == "V" and not jnp.issubdtype(source, jnp.number)):
         raise MismatchError(f"the source has the dtype {source}, which jbn cannot read")
     for kind in (jnp.complexfloating, jnp.inexact):

@@ -5,10 +5,12 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
-from jbn._weights.flax_models import Slot
+from jbn._tools.flax_models import Slot
+from jbn._tools.leaves import Key
+from jbn._weights.frameworks.table import FLAX_NAMES
 from jbn._weights.renaming import Rename, renamer
 from jbn._weights.report import TransferError, listing
-from jbn._weights.tensors import COUNTERS, FLAX_NAMES, WEIGHT_NAMES, Key, Weights
+from jbn._weights.tensors import COUNTERS, WEIGHT_NAMES, Weights
 from jbn._weights.trees import WRAPPER
 
 # PyTorch's wrappers, which may sit around any submodule.

@@ -6,11 +6,12 @@ import warnings
 
 import numpy as np
 
+from jbn._tools.flax_models import FlaxModel, Slot
 from jbn._weights import buffers
-from jbn._weights.flax_models import FlaxModel, Slot
+from jbn._weights.frameworks.table import FLAX_NAMES
 from jbn._weights.matching import Entry
 from jbn._weights.report import listing
-from jbn._weights.tensors import FLAX_NAMES, Weights
+from jbn._weights.tensors import Weights
 
 _FLAX_EPSILON = 1e-5
 _STATISTICS = ("mean", "var")

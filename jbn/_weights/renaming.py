@@ -4,8 +4,9 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from jbn._weights import tensors
-from jbn._weights.tensors import FLAX_NAMES, WEIGHT_NAMES, Key
+from jbn._tools.leaves import Key, split
+from jbn._weights.frameworks.table import FLAX_NAMES
+from jbn._weights.tensors import WEIGHT_NAMES
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 """Runs of whole segments with their replacements, or a function of the path. `None` drops."""
@@ -31,10 +32,7 @@ def renamer(rename: Rename | None) -> Renamer:
 
 
 def _from_mapping(rename: Mapping[str, str | None]) -> Renamer:
-    rules = {
-        tensors.split([old]): None if new is None else tensors.split([new])
-        for old, new in rename.items()
-    }
+    rules = {split([old]): None if new is None else split([new]) for old, new in rename.items()}
     prefix = rules.pop((), ()) or ()
     lengths = sorted({len(old) for old in rules}, reverse=True)
 
@@ -57,7 +55,7 @@ def _from_function(rename: Callable[[str], str | None]) -> Renamer:
             raise TypeError(
                 f"`rename` must return a path or None; for {'/'.join(key)!r} it gave {path!r}."
             )
-        return tensors.split([path or ""]) or None
+        return split([path or ""]) or None
 
     return apply
 

@@ -10,19 +10,22 @@ import jax
 import jax.core
 import numpy as np
 
-from jbn._weights import buffers, flax_models, layouts, paths, peers, refusals, renaming, tensors
-from jbn._weights.files import open_checkpoint
-from jbn._weights.flax_models import FlaxModel, Slot
+from jbn._tools import flax_models, paths
+from jbn._tools.flax_models import FlaxModel, Slot
+from jbn._tools.leaves import is_abstract, is_instance
+from jbn._weights import buffers, layouts, refusals, renaming, tensors
+from jbn._weights.formats.table import open_checkpoint
+from jbn._weights.frameworks.table import FLAX_NAMES, framework_of
 from jbn._weights.matching import Entry, Matching, match
 from jbn._weights.report import TransferError, TransferReport, listing
-from jbn._weights.tensors import COUNTERS, FLAX_NAMES, WEIGHT_NAMES, Weights
+from jbn._weights.tensors import COUNTERS, WEIGHT_NAMES, Weights
 from jbn._weights.trees import from_tree
 
 Target = TypeVar("Target")
 
 
 def transfer(
-    source: Any,
+    source: object,
     target: Target,
     *,
     rename: renaming.Rename | None = None,
@@ -98,19 +101,15 @@ def _weights_of(model: FlaxModel) -> list[Any]:
     return [model.leaves[slot.index] for slot in model.slots]
 
 
-def _open(source: Any) -> contextlib.AbstractContextManager[Weights]:
+def _open(source: object) -> contextlib.AbstractContextManager[Weights]:
     if isinstance(source, str | os.PathLike):
         return open_checkpoint(source)
-    if flax_models.is_nnx(source):
-        weights = flax_models.take_apart(source, "source").weights()
-    elif peers.is_keras(source):
-        weights = peers.keras_weights(source)
-    elif peers.is_torch(source):
-        weights = peers.torch_weights(source)
+    if framework := framework_of(source):
+        weights = framework.weights(source)
     elif isinstance(source, Mapping) or hasattr(source, "params"):
         weights = from_tree(source)
     else:
-        linen = tensors.is_instance(source, "flax.linen", "Module")
+        linen = is_instance(source, "flax.linen", "Module")
         raise TypeError(
             "`source` must be an NNX model, linen variables, a PyTorch module or state dict, a "
             f"Keras model or a file name; got {type(source).__name__}."
@@ -175,7 +174,7 @@ def _plan(
         abstract=[
             slot.path
             for slot in model.slots
-            if slot.index not in filled and tensors.is_abstract(model.leaves[slot.index])
+            if slot.index not in filled and is_abstract(model.leaves[slot.index])
         ],
     )
     return _Plan(copies, moves, unpaired, missing, counters, report)

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 
+from jbn._tools.leaves import COLLECTIONS, Key, Leaf, is_instance, is_numeric, key_names, split
 from jbn._weights import tensors
-from jbn._weights.tensors import COLLECTIONS, Key, Tensor, Weights
+from jbn._weights.frameworks.torch import from_torch
+from jbn._weights.tensors import Tensor, Weights
 
 MAX_ENTRIES = 1_000_000
 _MAX_DEPTH = 100
@@ -24,7 +26,7 @@ WRAPPER = re.compile(
 _BOXED_NAMES = {*tensors.WEIGHT_NAMES, "bias", "mean", "var", "count", "key"}
 
 
-def from_tree(tree: Any) -> Weights:
+def from_tree(tree: object) -> Weights:
     """Collects the arrays of `tree`, and skips everything else."""
     found = []
     for number, (path, container, value) in enumerate(_walk(tree, (), (), 0)):
@@ -51,16 +53,7 @@ def from_tree(tree: Any) -> Weights:
     return Weights(result, lightning)
 
 
-def key_names(path: tuple[Any, ...]) -> list[str]:
-    """The names in a pytree path, without the `.value` of Flax's boxes."""
-    return [
-        jax.tree_util.keystr((key,), simple=True)
-        for key in path
-        if not (isinstance(key, jax.tree_util.GetAttrKey) and key.name in ("value", "raw_value"))
-    ]
-
-
-def _walk(node: Any, path: Key, container: Key, depth: int) -> Iterator[tuple[Key, Key, Any]]:
+def _walk(node: object, path: Key, container: Key, depth: int) -> Iterator[tuple[Key, Key, Any]]:
     if depth > _MAX_DEPTH:
         raise ValueError(f"entries are nested deeper than the limit of {_MAX_DEPTH} levels")
     yield path, container, node
@@ -68,30 +61,30 @@ def _walk(node: Any, path: Key, container: Key, depth: int) -> Iterator[tuple[Ke
         if _is_state_dict(node, path):
             container = path
         children = [((key,), child) for key, child in node.items()]
-    elif tensors.is_array(node) or isinstance(node, str | bytes | int | float | Tensor):
+    elif isinstance(node, Leaf | str | bytes | int | float | Tensor):
         return
     else:
         level = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda child: child is not node)
         children = [(key_names(keys), child) for keys, child in level if keys]
     for names, child in children:
-        yield from _walk(child, path + tensors.split(names), container, depth + 1)
+        yield from _walk(child, path + split(names), container, depth + 1)
 
 
 def _is_state_dict(node: Mapping[Any, Any], path: Key) -> bool:
     if path and all(WRAPPER.fullmatch(segment) for segment in path):
         return True
     return any(
-        "." in str(key) and tensors.is_instance(value, "torch", "Tensor") | tensors.is_array(value)
+        "." in str(key) and is_instance(value, "torch", "Tensor") | isinstance(value, Leaf)
         for key, value in node.items()
     )
 
 
-def _as_tensor(value: Any, path: Key) -> Tensor | None:
+def _as_tensor(value: object, path: Key) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    if tensors.is_instance(value, "torch", "Tensor"):
-        return tensors.from_torch(value, path)
-    if tensors.is_array(value) and tensors.is_numeric(value.dtype):
+    if is_instance(value, "torch", "Tensor"):
+        return from_torch(value, path)
+    if isinstance(value, Leaf) and is_numeric(value.dtype):
         return tensors.from_array(value, path)
     return None
 

@@ -4,7 +4,8 @@ from jbn._compat.flax_import import check_flax as _check_flax
 
 _check_flax("flax.linen")
 
-from jbn._weights.diagnosis_report import Diagnosis
+from jbn._compat.pickles import publish as _publish
+from jbn._tools.diagnosis_report import Diagnosis
 from jbn.linen._convert import convert, freeze
 from jbn.linen._layer import BatchNorm
 from jbn.linen._optimizer import skip_frozen
@@ -22,3 +23,4 @@ __all__ = [
     "recalibrate",
     "skip_frozen",
 ]
+_publish(globals())

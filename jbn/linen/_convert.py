@@ -1,15 +1,15 @@
 """`convert` and `freeze`."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from jbn._core import layer
-from jbn._weights import paths
-from jbn._weights.paths import Where
-from jbn.linen._rules import Request
-from jbn.linen._subclass import Model, with_request
+from jbn._tools import paths
+from jbn._tools.options import check_convert_options, check_freeze_options
+from jbn._tools.paths import Where
+from jbn.linen._scopes.rules import Request
+from jbn.linen._scopes.subclass import Model, with_request
 
 
-def convert(model: Model, where: Where = "*", **options: Any) -> Model:
+def convert(model: Model, where: Where = "*", **options: object) -> Model:
     """Returns a model whose `nn.BatchNorm` layers compute as `jbn.linen.BatchNorm` does.
 
     The result is an instance of a subclass of the same name. It has the same variable tree, unless
@@ -26,7 +26,7 @@ def convert(model: Model, where: Where = "*", **options: Any) -> Model:
         TypeError: An option is unknown.
         ValueError: From `init` or `apply`, if a glob matches nothing or `where` covers no norm.
     """
-    layer.check_convert_options(options)
+    check_convert_options(options)
     settings = tuple((name, _hashable(options[name])) for name in sorted(options))
     return with_request(model, Request("convert", _selection(where, "where"), options=settings))
 
@@ -66,7 +66,7 @@ def freeze(
         >>> new["batch_stats"]["layers_0"]["mean"].tolist()
         [0.0]
     """
-    layer.check_freeze_options(params, stats)
+    check_freeze_options(params, stats)
     exclude = None if exclude is None else _selection(exclude, "exclude")
     request = Request("freeze", _selection(where, "where"), exclude, params, stats)
     return with_request(model, request)
@@ -77,5 +77,5 @@ def _selection(where: Where, argument: str) -> Where:
     return where if callable(where) or isinstance(where, str) else globs
 
 
-def _hashable(value: Any) -> Any:
+def _hashable(value: object) -> object:
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

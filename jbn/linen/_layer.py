@@ -1,8 +1,8 @@
-"""The layer, and the forward pass that converted stock layers share with it."""
+"""The linen layer."""
 
 import functools
+import inspect
 from collections.abc import Iterable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -11,11 +11,13 @@ from flax.linen.dtypes import canonicalize_dtype
 from jax import Array
 from jax.typing import ArrayLike
 
-import jbn
-from jbn._core import checks, layer
-from jbn._core.batch_norm import batch_norm_quietly
-from jbn.linen import _pooling, _rules
-from jbn.linen._rules import STATS
+from jbn._core import checks
+from jbn._core.batch_norm import Arguments, Options
+from jbn._core.state import State
+from jbn._tools.options import ADDED_OPTIONS, CONVERT_OPTIONS
+from jbn._tools.step import Pooled, Role, as_state, step
+from jbn.linen._pooling import Pool
+from jbn.linen._scopes.rules import STATS, Orders, orders_for, record
 
 
 class BatchNorm(nn.BatchNorm):
@@ -76,114 +78,73 @@ class BatchNorm(nn.BatchNorm):
             momentum: Replaces the layer's for this call. May be traced.
             renorm: Replaces the layer's for this call. May be traced.
         """
-        return forward(
-            self, x, use_running_average, mask=mask, residual=residual, momentum=momentum,
-            renorm=renorm,
-        )  # fmt: skip
+        orders = orders_for(self)
+        record(self, orders)
+        # `self` may be a subclass of Flax's layer, whose own `activation` is not ours to apply.
+        own = [n for n in CONVERT_OPTIONS if isinstance(self, BatchNorm) or n not in ADDED_OPTIONS]
+        settings = {
+            **ADDED_OPTIONS,
+            **{name: getattr(self, name) for name in own},
+            **orders.options,
+        }
+        tracks, updates = settings.pop("track_running_stats"), settings.pop("update_stats")
+        role = Role(tracks, updates, orders.frozen_stats, orders.survey, self.is_initializing())
+        flags = self.use_running_average, use_running_average
+        training = role.is_training(lambda: nn.merge_param("use_running_average", *flags))
 
+        given = checks.array("x", x)
+        x = checks.tensor("x", given)
+        axis = tuple(self.axis) if isinstance(self.axis, Iterable) else self.axis
+        shape = [x.shape[a] for a in checks.feature_axes(axis, x.shape)]
+        # Inference does not need the count, so it can run from a checkpoint without one.
+        counts = settings["momentum"] is None and (role.updates(training) or role.initializing)
+        state = _read_state(self, shape, counts) if tracks else None
+        scale = _param(self, "scale", self.scale_init, shape, orders) if self.use_scale else None
+        bias = _param(self, "bias", self.bias_init, shape, orders) if self.use_bias else None
+        settings["dtype"] = canonicalize_dtype(
+            given, scale, bias, residual, dtype=settings["dtype"]
+        )
+        settings |= {k: v for k, v in (("momentum", momentum), ("renorm", renorm)) if v is not None}
+        if mask is not None:
+            mask = checks.array("mask", mask).astype(bool)  # Flax takes any dtype
 
-def forward(
-    norm: nn.BatchNorm,
-    x: Any,
-    use_running_average: bool | None = None,
-    *,
-    mask: Any = None,
-    residual: Any = None,
-    momentum: Any = None,
-    renorm: Any = None,
-) -> Array:
-    """Runs a bound norm, jbn's or Flax's, from inside its compact `__call__`."""
-    orders = _rules.orders_for(norm)
-    _rules.record_norm(norm, orders)
-    options = _options(norm) | orders.options
-    tracks, updates = options.pop("track_running_stats"), options.pop("update_stats")
-    counts = options["momentum"] is None
-    if momentum is not None:
-        options["momentum"] = momentum
-    if renorm is not None:
-        options["renorm"] = renorm
-
-    if orders.frozen_stats or not tracks:
-        training = not tracks
-    elif orders.survey:
-        training = True
-    else:
-        flags = norm.use_running_average, use_running_average
-        training = not nn.merge_param("use_running_average", *flags)
-    updates = updates and tracks and training and not norm.is_initializing()
-
-    given = checks.array("x", x)
-    x = checks.tensor("x", given)
-    axis = tuple(norm.axis) if isinstance(norm.axis, Iterable) else norm.axis
-    shape = [x.shape[a] for a in checks.feature_axes(axis, x.shape)]
-    state = _read_state(norm, shape, counts, updates) if tracks else None
-    scale = _param(norm, "scale", norm.scale_init, shape, orders) if norm.use_scale else None
-    bias = _param(norm, "bias", norm.bias_init, shape, orders) if norm.use_bias else None
-    options["dtype"] = canonicalize_dtype(given, scale, bias, residual, dtype=options["dtype"])
-    if mask is not None:
-        mask = checks.array("mask", mask).astype(bool)  # Flax takes any dtype
-
-    if norm.is_initializing() or (orders.survey and not _is_bound(options["axis_name"])):
-        options |= {"axis_name": None, "axis_index_groups": None}
-    if norm.is_initializing() and isinstance(size := options["ghost_size"], int) and size > 0:
-        options["ghost_size"] = None if x.shape[0] % size else size
-    if orders.survey:
-        # Inference will have neither, and `renorm` would lean on the statistics being replaced.
-        options |= {"ghost_size": None, "renorm": None, "momentum": 0.0}
-
-    run = batch_norm_quietly if norm.is_initializing() or orders.survey else jbn.batch_norm
-    y, new_state = run(
-        x, scale, bias, state, training=training, axis=axis, mask=mask, residual=residual, **options
-    )
-    if state is None or new_state is None:
+        pool = self.get_variable(STATS, "mean")
+        arguments = Arguments(x, scale, bias, state, mask, residual)
+        options = Options(training, axis, **settings)
+        y, new = step(arguments, options, role, pool.moments if isinstance(pool, Pool) else None)
+        if isinstance(new, Pooled):
+            self.put_variable(STATS, "mean", Pool(pool.running, *new))
+        elif new is not None:
+            _write_state(self, new, counts, x)
         return y
-    if isinstance(pool := norm.get_variable(STATS, "mean"), _pooling.Pool):
-        if updates or orders.survey == "diagnose":
-            if orders.survey:  # Even a weight of 0 would let an old NaN through.
-                state = jax.tree.map(jnp.zeros_like, state)
-            pool = pool.add(state, x, axis=axis, mask=mask, options=options)
-            norm.put_variable(STATS, "mean", pool)
-    elif updates:
-        _write_state(norm, new_state, counts, x)
-    return y
 
 
-def _options(norm: nn.BatchNorm) -> dict[str, Any]:
-    # A subclass of Flax's layer may have an `activation` of its own, which is not ours to apply.
-    own = set(layer.CONVERT_OPTIONS)
-    if not isinstance(norm, BatchNorm):
-        own -= set(layer.ADDED_OPTIONS)
-    return {**layer.ADDED_OPTIONS, **{name: getattr(norm, name) for name in own}}
-
-
-def _is_bound(axis_name: Any) -> bool:
-    try:
-        return axis_name is not None and jax.lax.axis_size(axis_name) > 0
-    except NameError:
-        return False
+forward = inspect.unwrap(BatchNorm.__call__)
+"""The call without linen's wrapper, for a bound norm of Flax's that is being intercepted."""
 
 
 def _param(
-    norm: nn.BatchNorm, name: str, init: Any, shape: list[int], orders: _rules.Orders
+    norm: nn.BatchNorm,
+    name: str,
+    init: nn.initializers.Initializer,
+    shape: list[int],
+    orders: Orders,
 ) -> Array:
     value = norm.param(name, init, shape, norm.param_dtype)
     return jax.lax.stop_gradient(value) if name in orders.frozen_params else value
 
 
-def _read_state(norm: nn.BatchNorm, shape: list[int], counts: bool, updates: bool) -> "jbn.State":
+def _read_state(norm: nn.BatchNorm, shape: list[int], counts: bool) -> State:
     dtype = jnp.float32 if norm.force_float32_reductions else norm.param_dtype
     mean = norm.variable(STATS, "mean", jnp.zeros, shape, dtype).value
     var = norm.variable(STATS, "var", jnp.ones, shape, dtype).value
-    if isinstance(mean, _pooling.Pool):
-        return layer.as_state(mean.running, var, norm.get_variable(STATS, "count"))
-    # Inference does not need the count, so it can run from a checkpoint without one.
-    if counts and (updates or norm.is_initializing()):
-        count = norm.variable(STATS, "count", jnp.zeros, shape, jnp.int32).value
-        return layer.as_state(mean, var, count)
-    return layer.as_state(mean, var)
+    if isinstance(mean, Pool):
+        return as_state(mean.running, var, norm.get_variable(STATS, "count"))
+    count = norm.variable(STATS, "count", jnp.zeros, shape, jnp.int32).value if counts else None
+    return as_state(mean, var, count)
 
 
-def _write_state(norm: nn.BatchNorm, state: "jbn.State", counts: bool, x: Array) -> None:
+def _write_state(norm: nn.BatchNorm, state: State, counts: bool, x: Array) -> None:
     stored = functools.partial(norm.get_variable, STATS)
     for name in ("mean", "var", "count") if counts else ("mean", "var"):
         value = getattr(state, name)

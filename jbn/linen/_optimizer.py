@@ -1,6 +1,7 @@
 """Keeping an optimizer away from frozen parameters."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict
 
-from jbn._weights import paths
-from jbn.linen import _rules
-from jbn.linen._intercept import held_modules
-from jbn.linen._rules import Anchor, Path
+from jbn._tools import paths
+from jbn._tools.leaves import key_names
+from jbn.linen._scopes import rules
+from jbn.linen._scopes.intercept import held_modules
+from jbn.linen._scopes.rules import Anchor
+from jbn.linen._scopes.sightings import Path
+from jbn.linen._scopes.subclass import layers_seen
 
-# The names that linen gives compact layers of its own that also have only a scale and a bias.
-_OTHER_NORMS = re.compile(r"\w*(Layer|RMS|Group|Instance|Weight)Norm_\d+")
+# The names that linen gives compact layers of its own that have only a scale and a bias.
+_NAMED_BY_LINEN = re.compile(r"\w*(Batch|Layer|RMS|Group|Instance|Weight)Norm_\d+")
 
 
 def skip_frozen(
@@ -46,8 +51,20 @@ def skip_frozen(
     frozen = _FrozenParams(model, variables)
     masked = optax.masked(optax.with_extra_args_support(tx), frozen.trainable)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
         trainable = frozen.trainable(updates)
+        if frozen.unconfirmed:
+            warnings.warn(
+                f"`skip_frozen` takes {paths.join(min(frozen.unconfirmed))!r} for a batch norm "
+                "from its parameters alone, and has not seen its model run. A layer norm would be "
+                "frozen by mistake: call `skip_frozen(tx, model, variables=variables)` to be sure.",
+                stacklevel=2,
+            )
         updates, state = masked.update(updates, state, params, **extra)
         return jax.tree.map(
             lambda trains, u: u if trains else _nothing(u), trainable, updates
@@ -56,7 +73,7 @@ def skip_frozen(
     return optax.GradientTransformationExtraArgs(masked.init, update)
 
 
-def _nothing(update: Any) -> Any:
+def _nothing(update: optax.Updates) -> optax.Updates:
     # Adding +0.0 would turn a parameter of -0.0 into +0.0.
     return jax.tree.map(lambda leaf: jnp.full_like(leaf, -0.0), update)
 
@@ -65,10 +82,11 @@ class _FrozenParams:
     """Reads off a tree of parameters which of them a model's rules freeze."""
 
     def __init__(self, model: nn.Module, variables: Mapping[str, Any] | None) -> None:
-        self.anchors: list[Anchor] = []
+        self.anchors: dict[Anchor, nn.Module] = {}  # each with the module that it starts at
+        self.unconfirmed: set[Path] = set()
         self.is_norm: dict[Path, bool] = {}
         self.guessed: dict[Path, bool] = {}
-        stats = _rules.flatten((variables or {}).get(_rules.STATS, {}))
+        stats = flatten_dict((variables or {}).get(rules.STATS, {}))
         self.tracked = None if variables is None else {path[:-1] for path in stats}
 
         def survey() -> None:
@@ -85,16 +103,16 @@ class _FrozenParams:
     def _visit(self, module: nn.Module) -> None:
         dir(module)  # runs `setup`
         self.is_norm[module.path] = isinstance(module, nn.BatchNorm)
-        for anchor in _rules.anchors(module.scope):
-            if anchor.rule.request.params and anchor not in self.anchors:
-                self.anchors.append(anchor)
+        for anchor in rules.anchors_at(module):
+            if anchor.rule.request.params:
+                self.anchors.setdefault(anchor, module)
         for child in held_modules(module):
             self._visit(child)
 
-    def trainable(self, tree: Any) -> Any:
+    def trainable(self, tree: optax.Params) -> optax.Params:
         """Returns `tree`, which is parameters or all variables, with a bool for each variable."""
         leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=nn.meta.is_axis_metadata)
-        found = [tuple(jax.tree_util.keystr((key,), simple=True) for key in p) for p, _ in leaves]
+        found = [tuple(key_names(path)) for path, _ in leaves]
         if isinstance(tree, Mapping) and "params" in tree:
             found = [path[1:] if path[0] == "params" else () for path in found]
         others = {path[:-1] for path in found if path and path[-1] not in ("scale", "bias")}
@@ -119,19 +137,22 @@ class _FrozenParams:
         """A compact layer's type shows only in a run, which need not come before `tx.init`."""
         if layer in self.is_norm:
             return self.is_norm[layer]
-        seen, name = anchor.rule.layers, anchor.locate(layer)
+        self.unconfirmed.discard(layer)
+        seen, name = layers_seen(self.anchors[anchor], anchor.rule), anchor.locate(layer)
         if name in seen:
             answer = seen[name] is not None
         elif self.tracked is not None:
             answer = layer in self.tracked and looks_like_one
-        else:
-            answer = looks_like_one and not _OTHER_NORMS.fullmatch(layer[-1])
+        elif named := _NAMED_BY_LINEN.fullmatch(layer[-1]):
+            answer = looks_like_one and named[1] == "Batch"
+        elif answer := looks_like_one:
+            self.unconfirmed.add(layer)
         # Gradients come from a run, so the first update checks what `init` assumed.
         if self.guessed.setdefault(layer, answer) != answer:
             raise ValueError(
                 f"From its parameters alone, `skip_frozen` took {paths.join(layer)!r} for "
                 f"{'another kind of layer' if answer else 'a batch norm'}. Call "
-                "`skip_frozen(tx, model, variables=variables)`, or run the frozen model once "
+                "`skip_frozen(tx, model, variables=variables)`, or run this model object once "
                 "before `tx.init`."
             )
         return answer

@@ -8,15 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from flax import struct
 from flax.core import FrozenDict
-from jax import Array
 
-import jbn
-from jbn._core import layer
-from jbn.linen._rules import STATS, Path
+from jbn._core.moments import Moments
+from jbn._core.state import State
+from jbn._tools.step import as_state, empty_pool
+from jbn.linen._scopes.rules import STATS
+from jbn.linen._scopes.sightings import Path
 
 Stats: TypeAlias = dict[str, Any]
 _Tree = TypeVar("_Tree", bound=Mapping[str, Any])
@@ -24,25 +23,11 @@ _Tree = TypeVar("_Tree", bound=Mapping[str, Any])
 
 @struct.dataclass
 class Pool:
-    """A running mean, the moments pooled since, and the state that those would lead to.
-
-    The layer works out `pending` each time, since only it knows its momentum.
-    """
+    """A running mean, and the fields of a `Pooled`."""
 
     running: Any
-    moments: "jbn.Moments"
-    pending: "jbn.State"
-
-    def add(
-        self, state: "jbn.State", x: Array, *, axis: Any, mask: Any, options: Mapping[str, Any]
-    ) -> "Pool":
-        """Returns the pool with one more batch in it."""
-        peers = {name: options[name] for name in ("axis_name", "axis_index_groups")}
-        moments = layer.add_to_pool(self.moments, x, axis=axis, mask=mask, **peers)
-        pending = jbn.update_state(
-            state, moments, momentum=options["momentum"], unbiased=options["unbiased"]
-        )
-        return Pool(self.running, moments, pending)
+    moments: Moments
+    pending: State
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TypeError(
@@ -79,10 +64,10 @@ def accumulate(variables: _Tree) -> _Tree:
         >>> jbn.linen.commit(variables)["batch_stats"]["mean"].tolist()
         [1.5]
     """
-    if pools(variables):
+    if _has_pool(variables):
         raise ValueError("These statistics are accumulating already: call `commit` first.")
-    opened = map_norms(lambda _, stats: open_pool(stats), variables)
-    if not pools(opened):
+    opened = map_norms(_open, variables)
+    if not _has_pool(opened):
         raise ValueError(
             "`variables` holds no running statistics (`mean` and `var`): pass the variables of a "
             "model with batch norms, or their `batch_stats`."
@@ -106,18 +91,16 @@ def commit(variables: _Tree) -> _Tree:
     Raises:
         ValueError: No pool is open.
     """
-    if not pools(variables):
+    if not _has_pool(variables):
         raise ValueError("There is nothing to commit: call `accumulate` before the micro-batches.")
-    return map_norms(lambda _, stats: close_pool(stats), variables)
+    return map_norms(_close, variables)
 
 
-def pools(tree: Any) -> list[Pool]:
-    """Returns the open pools in a tree."""
-    leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Pool))
-    return [leaf for leaf in leaves if isinstance(leaf, Pool)]
+def _has_pool(tree: object) -> bool:
+    return any(isinstance(stats["mean"], Pool) for stats in statistics_by_path(tree).values())
 
 
-def map_norms(function: Callable[[Path, Stats], Stats], tree: Any, path: Path = ()) -> Any:
+def map_norms(function: Callable[[Path, Stats], Stats], tree: object, path: Path = ()) -> Any:
     """Returns variables or `batch_stats` with `function` applied to each norm's statistics."""
     if not isinstance(tree, Mapping):
         return tree
@@ -130,21 +113,29 @@ def map_norms(function: Callable[[Path, Stats], Stats], tree: Any, path: Path = 
     return FrozenDict(new) if isinstance(tree, FrozenDict) else new
 
 
-def open_pool(stats: Stats) -> Stats:
-    """Returns one norm's statistics with an empty pool."""
+def statistics_by_path(tree: object) -> dict[Path, Stats]:
+    """Returns each norm's statistics, from variables or `batch_stats`."""
+    found: dict[Path, Stats] = {}
+    map_norms(found.setdefault, tree)
+    return found
+
+
+def with_state(stats: Stats, state: State) -> Stats:
+    """Returns one norm's statistics with these values, in the same boxes."""
+    new = {name: value for name, value in state._asdict().items() if name in stats}
+    return stats | {name: nn.meta.replace_boxed(stats[name], new[name]) for name in new}
+
+
+def _open(_: Path, stats: Stats) -> Stats:
     plain = nn.meta.unbox(stats)
-    # Copies, so that a jitted step can donate the tree: no buffer may be in it twice.
-    state = jax.tree.map(jnp.copy, layer.as_state(plain["mean"], plain["var"], plain.get("count")))
-    return stats | {"mean": Pool(stats["mean"], layer.empty_pool(state.mean), state)}
+    state = as_state(plain["mean"], plain["var"], plain.get("count"))
+    return stats | {"mean": Pool(stats["mean"], *empty_pool(state))}
 
 
-def close_pool(stats: Stats) -> Stats:
-    """Returns one norm's statistics, updated from their pool if they have one."""
+def _close(_: Path, stats: Stats) -> Stats:
     pool = stats["mean"]
-    if not isinstance(pool, Pool):
-        return stats
-    closed = stats | {"mean": pool.running}
-    for name, new in pool.pending._asdict().items():
-        if name in closed:
-            closed[name] = nn.meta.replace_boxed(closed[name], new)
-    return closed
+    return (
+        with_state(stats | {"mean": pool.running}, pool.pending)
+        if isinstance(pool, Pool)
+        else stats
+    )

@@ -1,13 +1,14 @@
 """ResNet-18 and ResNet-50 (v1.5: the stride is on the 3x3 convolution)."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jbn._compat.nnx_versions import ModuleList
 from jbn._core import checks
 from jbn._core.recompute import keep_norm_inputs
 from jbn._weights.hub import resolve_weights
@@ -19,8 +20,6 @@ from jbn.nnx import BatchNorm, conv_norm
 
 Weights = str | os.PathLike[str] | None
 
-# Before Flax 0.12, a plain list held submodules.
-_List: Callable[[list[Any]], Any] = getattr(nnx, "List", list)
 _KERNEL_INIT = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")
 _WIDTHS = (64, 128, 256, 512)
 
@@ -29,7 +28,7 @@ class _Parts(NamedTuple):
     """Makes the layers, with the settings that they all share."""
 
     momentum: float | None
-    dtype: Any
+    dtype: DTypeLike | None
     rngs: nnx.Rngs
 
     def conv(self, inputs: int, outputs: int, size: int, stride: int = 1) -> nnx.Conv:
@@ -59,13 +58,13 @@ class _Parts(NamedTuple):
     def downsample(self, inputs: int, outputs: int, stride: int) -> Any:
         if stride == 1 and inputs == outputs:
             return None
-        return _List([self.conv(inputs, outputs, 1, stride), self.norm(outputs, None)])
+        return ModuleList([self.conv(inputs, outputs, 1, stride), self.norm(outputs, None)])
 
     def head(self, inputs: int, classes: int) -> nnx.Linear:
         return nnx.Linear(inputs, classes, dtype=self.dtype, rngs=self.rngs)
 
 
-def _shortcut(downsample: Any, x: Array) -> Array:
+def _shortcut(downsample: Sequence[nnx.Module] | None, x: Array) -> Array:
     return x if downsample is None else conv_norm(downsample[0], downsample[1], x)
 
 
@@ -131,7 +130,7 @@ class ResNet(nnx.Module):
             first = block(parts, channels, width, 2 if stages else 1)
             channels = width * block.expansion
             stages.append(
-                _List([first, *(block(parts, channels, width, 1) for _ in range(1, depth))])
+                ModuleList([first, *(block(parts, channels, width, 1) for _ in range(1, depth))])
             )
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
         self.fc = parts.head(channels, num_classes)

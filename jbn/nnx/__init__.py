@@ -4,15 +4,15 @@ from jbn._compat.flax_import import check_flax as _check_flax
 
 _check_flax("flax.nnx")
 
-from jbn._weights.diagnosis_report import Diagnosis
+from jbn._compat.pickles import publish as _publish
+from jbn._tools.diagnosis_report import Diagnosis
 from jbn.nnx._accumulate import accumulate
 from jbn.nnx._conv_norm import conv_norm
 from jbn.nnx._convert import convert
-from jbn.nnx._diagnose import diagnose
 from jbn.nnx._folded import folded
 from jbn.nnx._freeze import freeze, frozen_paths, unfreeze
 from jbn.nnx._layer import BatchNorm
-from jbn.nnx._recalibrate import recalibrate
+from jbn.nnx._survey import diagnose, recalibrate
 from jbn.nnx._variables import AnyParam, Frozen
 
 __all__ = [
@@ -30,3 +30,4 @@ __all__ = [
     "recalibrate",
     "unfreeze",
 ]
+_publish(globals())

@@ -3,19 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 
-import jbn
-from jbn.nnx._convert import adopt, check_convertible, disown
-from jbn.nnx._freeze import is_frozen
-from jbn.nnx._graph import Graph
-from jbn.nnx._layer import POOL, BatchNorm, is_pooling, pool_of, start_pool, state_of, store
-from jbn.nnx._variables import read
+from jbn._compat.nnx_versions import temporary_variables
+from jbn._tools.step import empty_pool
+from jbn.nnx._adapter import NnxAdapter
+from jbn.nnx._convert import adopt, disown
+from jbn.nnx._layer import POOL, BatchNorm, is_frozen, pool_of, state_of, store
 
 
 @contextlib.contextmanager
@@ -44,59 +41,17 @@ def accumulate(model: nnx.Module) -> Iterator[None]:
         >>> model.mean[...].tolist(), model.var[...].tolist()
         ([1.5], [2.25])
     """
-    norms = updating_norms(Graph.of(model, "accumulate"), "accumulate").values()
-    borrowed = [norm for norm in norms if not isinstance(norm, BatchNorm)]
-    # Flax 0.11 keeps the names of deleted variables in a set, which an outer scan would notice.
-    registers = [{k: v for k, v in vars(n).items() if isinstance(v, frozenset)} for n in norms]
-    try:
+    norms = NnxAdapter(model, "accumulate").updating_norms().values()
+    with contextlib.ExitStack() as stack:
         for norm in norms:
+            if not isinstance(norm, BatchNorm):
+                stack.callback(lambda norm=norm: is_frozen(norm) or disown(norm))
+            stack.enter_context(temporary_variables(norm, POOL))
             adopt(norm)
-            start_pool(norm)
-            if norm.momentum is not None:
-                # A variable, because a call may pass a traced momentum from inside a scan.
-                count = pool_of(norm).count
-                momentum = jnp.full(count.shape[:-1], norm.momentum, count.dtype)
-                norm.pooled_momentum = nnx.BatchStat(momentum)
+            if state := state_of(norm):
+                store(norm, empty_pool(state))
         yield
         for norm in norms:
-            momentum = read(getattr(norm, "pooled_momentum", None))
-            store(norm, _update(state_of(norm), pool_of(norm), momentum, norm.unbiased))
-    finally:
-        for norm, register in zip(norms, registers, strict=True):
-            for name in {*POOL, "pooled_momentum"} & vars(norm).keys():
-                delattr(norm, name)
-            vars(norm).update(register)
-        for norm in borrowed:
-            if isinstance(norm, BatchNorm) and not is_frozen(norm):
-                disown(norm)
-
-
-def updating_norms(graph: Graph, tool: str) -> dict[str, Any]:
-    """Returns the norms whose statistics training changes, if `tool` can handle them all."""
-    for path in graph.foreign_statistics():
-        if path.endswith(("mean", "var")):
-            raise TypeError(
-                f"`{tool}` cannot reach {path!r}, a statistic outside any `nnx.BatchNorm`. "
-                "Use `jbn.nnx.BatchNorm` for that layer, or `jbn.linen` for a linen model."
-            )
-    every = graph.layers(nnx.BatchNorm)
-    if not every:
-        raise ValueError(f"`{tool}` found no `nnx.BatchNorm` in the model.")
-    if any(map(is_pooling, every.values())):
-        raise ValueError(f"`{tool}` was called inside an `accumulate` block: call it outside.")
-    norms = {
-        path: norm
-        for path, norm in every.items()
-        if norm.mean is not None and getattr(norm, "update_stats", True) and not is_frozen(norm)
-    }
-    check_convertible(norms)
-    return norms
-
-
-@functools.partial(jax.jit, static_argnames="unbiased")
-def _update(
-    state: jbn.State, pool: jbn.Moments, momentum: Array | None, unbiased: bool
-) -> jbn.State:
-    if momentum is not None and momentum.ndim:  # Layers stacked for a scan.
-        return jax.vmap(functools.partial(_update, unbiased=unbiased))(state, pool, momentum)
-    return jbn.update_state(state, pool, momentum=momentum, unbiased=unbiased)
+            if pool := pool_of(norm):
+                choose = functools.partial(jnp.where, pool.moments.count > 0)
+                store(norm, jax.tree.map(choose, pool.pending, state_of(norm)))

@@ -1,6 +1,7 @@
 """A convolution and its norm as one step."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,17 +10,20 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
 
-import jbn
+from jbn._compat.nnx_versions import has_custom_promotion, read
+from jbn._core.batch_norm import batch_norm
+from jbn._core.fold import fold
+from jbn._core.state import State
 from jbn.nnx._layer import (
     BatchNorm,
-    has_custom_promotion,
     output_dtype,
     state_of,
     uses_running_statistics,
     variable_dtypes,
 )
 from jbn.nnx._linearity import scales_by_channel
-from jbn.nnx._variables import read
+
+Producer = nnx.Conv | nnx.Linear
 
 
 def conv_norm(conv: Any, norm: Any, x: Array, *, residual: Array | None = None) -> Array:
@@ -51,8 +55,8 @@ def conv_norm(conv: Any, norm: Any, x: Array, *, residual: Array | None = None) 
     kernel, bias = fold_layers(conv, norm)
     y = _with_kernel(conv, kernel.astype(_compute_dtype(conv, x)))(x)
     # An identity norm adds the bias and the residual, and has the activation's tuned gradient.
-    identity = jbn.State(jnp.zeros_like(bias), jnp.ones_like(bias), jnp.zeros_like(bias, jnp.int32))
-    return jbn.batch_norm(
+    identity = State(jnp.zeros_like(bias), jnp.ones_like(bias), jnp.zeros_like(bias, jnp.int32))
+    return batch_norm(
         y,
         None,
         bias,
@@ -66,14 +70,14 @@ def conv_norm(conv: Any, norm: Any, x: Array, *, residual: Array | None = None) 
     )[0]
 
 
-def fold_layers(conv: Any, norm: nnx.BatchNorm) -> tuple[Array, Array]:
+def fold_layers(conv: Producer, norm: nnx.BatchNorm) -> tuple[Array, Array]:
     """Returns the folded kernel and bias, in at least float32. Layers may be stacked."""
 
-    def fold(kernel: Array, *rest: Any) -> tuple[Array, Array]:
+    def fold_one(kernel: Array, *rest: Any) -> tuple[Array, Array]:
         wide = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
-        return jbn.fold(wide, *rest, epsilon=norm.epsilon)
+        return fold(wide, *rest, epsilon=norm.epsilon)
 
-    folder: Any = fold
+    folder: Any = fold_one
     for _ in read(norm.mean).shape[:-1]:
         folder = jax.vmap(folder)
     arrays = map(read, (conv.kernel, conv.bias, norm.scale, norm.bias))
@@ -97,12 +101,12 @@ def acts_on_last_axis(norm: nnx.BatchNorm, ndim: int) -> bool:
     return len(axes) == 1 and axes[0] in (-1, ndim - 1)
 
 
-def is_real(conv: Any, norm: nnx.BatchNorm) -> bool:
+def is_real(conv: Producer, norm: nnx.BatchNorm) -> bool:
     variables = (conv.kernel, conv.bias, norm.scale, norm.bias, norm.mean, norm.var)
     return all(jnp.issubdtype(read(v).dtype, jnp.floating) for v in variables if v is not None)
 
 
-def kernel_can_take_scale(conv: Any, x: Array, cls: type | None = None) -> bool:
+def kernel_can_take_scale(conv: Producer, x: Array, cls: type | None = None) -> bool:
     """Whether scaling a channel of the kernel scales that channel of the output, and no more.
 
     A custom convolution function may standardize or quantize the kernel, and then it does not.
@@ -113,11 +117,11 @@ def kernel_can_take_scale(conv: Any, x: Array, cls: type | None = None) -> bool:
         stock = conv.dot_general is jax.lax.dot_general
     if stock and not has_custom_promotion(conv):
         return True
-    call = (cls or type(conv)).__call__
+    call: Callable[..., Array] = (cls or type(conv)).__call__
     return scales_by_channel(lambda k: call(_with_kernel(conv, k), x), read(conv.kernel))
 
 
-def _can_fold(conv: Any, norm: Any, x: Array) -> bool:
+def _can_fold(conv: Producer, norm: nnx.BatchNorm, x: Array) -> bool:
     if not (is_plain_conv(type(conv)) and is_plain_norm(type(norm))):
         return False
     if not uses_running_statistics(norm) or has_custom_promotion(norm):
@@ -135,11 +139,11 @@ def _can_fold(conv: Any, norm: Any, x: Array) -> bool:
     )
 
 
-def _compute_dtype(conv: Any, x: Array) -> Any:
+def _compute_dtype(conv: Producer, x: Array) -> Any:
     return dtypes.canonicalize_dtype(x, read(conv.kernel), read(conv.bias), dtype=conv.dtype)
 
 
-def _with_kernel(conv: Any, kernel: Array) -> Any:
+def _with_kernel(conv: Producer, kernel: Array) -> Producer:
     """Returns a throwaway twin of the layer that has this kernel and no bias."""
     twin = copy.copy(conv)
     vars(twin).update(kernel=nnx.Variable(kernel), bias=None, use_bias=False)

@@ -1,23 +1,22 @@
 """Turning Flax's layers into jbn's."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from flax import nnx
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from jbn._core import layer
-from jbn._weights import paths
-from jbn.nnx._graph import Graph, label, retype
-from jbn.nnx._layer import BatchNorm, fit_statistics, is_pooling
-from jbn.nnx._variables import read, write
+from jbn._compat.nnx_versions import read, write
+from jbn._tools import paths
+from jbn._tools.nnx_graph import Graph, label, retype
+from jbn._tools.options import ADDED_OPTIONS, check_convert_options
+from jbn.nnx._layer import BatchNorm, a_parameter, fit_statistics, is_frozen, pool_of
 
-_ADDED = {**layer.ADDED_OPTIONS, "frozen_stats": False}
+_ADDED = {**ADDED_OPTIONS, "frozen_stats": False}
 
 
-def convert(model: nnx.Module, where: paths.Where = "*", **options: Any) -> None:
+def convert(model: nnx.Module, where: paths.Where = "*", **options: object) -> None:
     """Turns the model's `nnx.BatchNorm` layers into `jbn.nnx.BatchNorm`, in place.
 
     The layers keep their identity, settings and variables, so an optimizer built earlier still
@@ -26,7 +25,7 @@ def convert(model: nnx.Module, where: paths.Where = "*", **options: Any) -> None
     Args:
         model: Any NNX module.
         where: A glob, a list of globs, or a predicate on each variable's path.
-        **options: Any keyword that jbn's layer adds, or `momentum`, `epsilon`, `dtype`,
+        **options: object keyword that jbn's layer adds, or `momentum`, `epsilon`, `dtype`,
             `axis_name` or `axis_index_groups`.
 
     Raises:
@@ -34,7 +33,7 @@ def convert(model: nnx.Module, where: paths.Where = "*", **options: Any) -> None
         TypeError: An option is unknown, or a layer is of a subclass of `nnx.BatchNorm`.
             The model is unchanged after either.
     """
-    layer.check_convert_options(options)
+    check_convert_options(options)
     graph = Graph.of(model, "convert")
     # A norm's `mean` stands in for it, since it may have no variable at all.
     owners = {
@@ -54,9 +53,9 @@ def convert(model: nnx.Module, where: paths.Where = "*", **options: Any) -> None
         raise ValueError(f"`convert` has nothing to do: every norm in `where={where!r}` is jbn's.")
     check_convertible(norms)
     for path, norm in norms.items():
-        if is_pooling(norm):
+        if pool_of(norm):
             raise ValueError("`convert` cannot change a layer inside `accumulate`: call it before.")
-        if getattr(norm, "frozen_stats", False) and not options.get("track_running_stats", True):
+        if is_frozen(norm) and not options.get("track_running_stats", True):
             raise ValueError(
                 f"`track_running_stats=False` would drop the frozen statistics of {label(path)}: "
                 "unfreeze it first."
@@ -80,12 +79,12 @@ def check_convertible(norms: Mapping[str, nnx.BatchNorm]) -> None:
             )
 
 
-def adopt(norm: nnx.BatchNorm, cls: type = BatchNorm) -> None:
+def adopt(norm: nnx.BatchNorm) -> None:
     """Makes one of Flax's layers jbn's. One that is jbn's already stays as it is."""
     if not isinstance(norm, BatchNorm):
         for name, value in _ADDED.items():
             setattr(norm, name, value)
-        retype(norm, cls)
+        retype(norm, BatchNorm)
 
 
 def disown(norm: nnx.BatchNorm) -> None:
@@ -96,7 +95,7 @@ def disown(norm: nnx.BatchNorm) -> None:
 
 
 def _shard_like_channels(norm: nnx.BatchNorm) -> None:
-    channels = read(norm.bias if norm.scale is None else norm.scale)
+    channels = a_parameter(norm)
     if not isinstance(channels, jax.Array) or isinstance(channels, Tracer):
         return
     if isinstance(channels.sharding, NamedSharding) and not channels.is_fully_replicated:

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.core import Tracer
+from jax.typing import DTypeLike
 
+from jbn._compat.nnx_versions import read
+from jbn._tools.nnx_graph import Graph, retype
 from jbn.nnx._conv_norm import fold_layers
-from jbn.nnx._graph import Graph, retype
-from jbn.nnx._layer import output_dtype, variable_dtypes
+from jbn.nnx._layer import is_frozen, output_dtype, variable_dtypes
 from jbn.nnx._pairing import Pair, find_pairs
-from jbn.nnx._variables import Frozen, own_behaviour, read
+from jbn.nnx._variables import Frozen, own_behaviour
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -21,7 +23,7 @@ class FoldedNorm(nnx.Module):
     """What remains of a folded norm: its residual, activation and output dtype."""
 
     activation: str | None
-    dtype: Any
+    dtype: DTypeLike | None
     variable_dtypes: tuple[Any, ...]
     frozen_stats: bool
 
@@ -30,10 +32,10 @@ class FoldedNorm(nnx.Module):
         x: Array,
         use_running_average: bool | None = None,
         *,
-        mask: Any = None,
+        mask: object = None,
         residual: Array | None = None,
-        momentum: Any = None,
-        renorm: Any = None,
+        momentum: object = None,
+        renorm: object = None,
     ) -> Array:
         if use_running_average is not None and not use_running_average and not self.frozen_stats:
             raise ValueError(
@@ -54,7 +56,7 @@ class FoldedNorm(nnx.Module):
         """
 
 
-def folded(model: M, /, *args: Any, **kwargs: Any) -> M:
+def folded(model: M, /, *args: object, **kwargs: object) -> M:
     """Returns a copy in eval mode, with norms folded into the Conv or Linear before them.
 
     A norm is folded where it is the sole consumer of an `nnx.Conv` or `nnx.Linear`, and each of
@@ -106,14 +108,14 @@ def _fold(modules: dict[str, Any], pair: Pair) -> bool:
 
     norm.variable_dtypes = variable_dtypes(norm)
     norm.activation = getattr(norm, "activation", None)
-    norm.frozen_stats = getattr(norm, "frozen_stats", False)
+    norm.frozen_stats = is_frozen(norm)
     for name in {"mean", "var", "count", "scale", "bias"} & vars(norm).keys():
         delattr(norm, name)
     retype(norm, FoldedNorm)
     return True
 
 
-def _survives(array: Array, dtype: Any) -> bool:
+def _survives(array: Array, dtype: DTypeLike) -> bool:
     return isinstance(array, Tracer) or bool(jnp.isfinite(array.astype(dtype)).all())
 
 
@@ -121,5 +123,5 @@ def _computes_its_value(variable: nnx.Variable) -> bool:
     return bool(own_behaviour(variable) or variable.get_metadata().get("on_get_value"))
 
 
-def _own_buffer(leaf: Any) -> Any:
+def _own_buffer(leaf: object) -> object:
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf

@@ -4,10 +4,12 @@ from typing import Any, Literal
 
 from flax import nnx
 
-from jbn._core import layer
-from jbn._weights import paths
+from jbn._compat.nnx_versions import REWRITERS
+from jbn._tools import paths
+from jbn._tools.nnx_graph import Graph
+from jbn._tools.options import check_freeze_options
 from jbn.nnx._convert import adopt, check_convertible
-from jbn.nnx._graph import REWRITERS, Graph
+from jbn.nnx._layer import is_frozen
 from jbn.nnx._variables import Frozen, make_frozen, make_trainable, own_behaviour
 
 
@@ -49,7 +51,7 @@ def freeze(
         >>> jbn.nnx.frozen_paths(model)
         ['layers/0/mean', 'layers/0/var']
     """
-    layer.check_freeze_options(params, stats)
+    check_freeze_options(params, stats)
     graph = Graph.of(model, "freeze")
     chosen = graph.select(where, exclude)
     parameters = _parameters(graph, chosen, params)
@@ -91,7 +93,7 @@ def unfreeze(
     Raises:
         ValueError: A glob matches nothing, or nothing there is frozen.
     """
-    layer.check_freeze_options(params, stats)
+    check_freeze_options(params, stats)
     graph = Graph.of(model, "unfreeze")
     chosen = graph.select(where, exclude)
     parameters = [v for v in _parameters(graph, chosen, params).values() if isinstance(v, Frozen)]
@@ -123,11 +125,6 @@ def frozen_paths(model: nnx.Module) -> list[str]:
     return sorted(
         path for path, v in graph.variables.items() if isinstance(v, Frozen) or id(v) in statistics
     )
-
-
-def is_frozen(norm: nnx.BatchNorm) -> bool:
-    """Whether the layer's statistics are frozen."""
-    return getattr(norm, "frozen_stats", False)
 
 
 def _parameters(

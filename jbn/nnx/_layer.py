@@ -1,10 +1,9 @@
 """The NNX layer."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +13,20 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
-import jbn
-from jbn._core import layer
-from jbn._core.checks import Scalar
-from jbn.nnx._variables import read, write
+from jbn._compat import nnx_versions
+from jbn._compat.nnx_versions import NORM_DEFAULTS, has_custom_promotion, read, write
+from jbn._core.batch_norm import Arguments, Options
+from jbn._core.checks import Axes, Scalar
+from jbn._core.collectives import Groups
+from jbn._core.moments import Moments
+from jbn._core.state import State
+from jbn._tools.step import Pooled, Role, Tool, as_state, step
 
-_FLAX_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(nnx.BatchNorm.__init__).parameters.items()
-}
+_Tree = TypeVar("_Tree")
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
-POOL = ("pooled_mean", "pooled_var", "pooled_count")
-"""The variables in which a layer gathers moments, in place of updating its statistics."""
+POOL = tuple(f"{part}_{name}" for part in ("pooled", "pending") for name in State._fields)
+"""The variables in which a layer keeps a `Pooled`, in place of updating its statistics."""
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -61,6 +61,8 @@ class BatchNorm(nnx.BatchNorm):
         [1.5]
     """
 
+    surveyed_by: Tool | None = None
+
     def __init__(
         self,
         num_features: int,
@@ -73,10 +75,10 @@ class BatchNorm(nnx.BatchNorm):
         param_dtype: Dtype = jnp.float32,
         use_bias: bool = True,
         use_scale: bool = True,
-        bias_init: Initializer = _FLAX_DEFAULTS["bias_init"],
-        scale_init: Initializer = _FLAX_DEFAULTS["scale_init"],
+        bias_init: Initializer = NORM_DEFAULTS["bias_init"],
+        scale_init: Initializer = NORM_DEFAULTS["scale_init"],
         axis_name: str | Sequence[str] | None = None,
-        axis_index_groups: Any = None,
+        axis_index_groups: Groups = None,
         use_fast_variance: bool = True,
         promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
         rngs: nnx.Rngs,
@@ -90,29 +92,17 @@ class BatchNorm(nnx.BatchNorm):
         update_stats: bool = True,
         track_running_stats: bool = True,
     ) -> None:
-        inherited: dict[str, Any] = {
-            "use_running_average": use_running_average,
-            "axis": axis,
-            "momentum": momentum,
-            "epsilon": epsilon,
-            "dtype": dtype,
-            "param_dtype": param_dtype,
-            "use_bias": use_bias,
-            "use_scale": use_scale,
-            "bias_init": bias_init,
-            "scale_init": scale_init,
-            "axis_name": axis_name,
-            "axis_index_groups": axis_index_groups,
-            "use_fast_variance": use_fast_variance,
-        }
-        # Flax 0.11 does not have these three.
-        if promote_dtype is not dtypes.promote_dtype:
-            inherited["promote_dtype"] = promote_dtype
-        if bias_metadata:
-            inherited["bias_metadata"] = bias_metadata
-        if scale_metadata:
-            inherited["scale_metadata"] = scale_metadata
-        super().__init__(num_features, rngs=rngs, **inherited)
+        flax_init: Callable[..., None] = super().__init__  # Its types admit less than ours.
+        flax_init(
+            num_features, use_running_average=use_running_average, axis=axis, momentum=momentum,
+            epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, use_bias=use_bias,
+            use_scale=use_scale, bias_init=bias_init, scale_init=scale_init, axis_name=axis_name,
+            axis_index_groups=axis_index_groups, use_fast_variance=use_fast_variance, rngs=rngs,
+            **nnx_versions.newer_keywords(
+                promote_dtype=promote_dtype, bias_metadata=bias_metadata,
+                scale_metadata=scale_metadata,
+            ),
+        )  # fmt: skip
         self.unbiased = unbiased
         self.activation = activation
         self.ghost_size = ghost_size
@@ -121,7 +111,7 @@ class BatchNorm(nnx.BatchNorm):
         self.update_stats = update_stats
         self.track_running_stats = track_running_stats
         self.frozen_stats = False
-        if (channels := _a_parameter(self)) is not None:
+        if (channels := a_parameter(self)) is not None:
             write(self.mean, jnp.zeros_like(channels, jnp.float32, shape=(num_features,)))
             write(self.var, jnp.ones_like(channels, jnp.float32, shape=(num_features,)))
         fit_statistics(self)
@@ -146,41 +136,29 @@ class BatchNorm(nnx.BatchNorm):
             momentum: Overrides the layer's for this call. May be traced.
             renorm: Overrides the layer's for this call. May be traced.
         """
-        training = not uses_running_statistics(self, use_running_average)
+        role, training = role_of(self), not uses_running_statistics(self, use_running_average)
+        momentum = self.momentum if momentum is None else momentum
+        stores = role.updates(training) and not role.survey
+        if stores and momentum is None and not hasattr(self, "count"):
+            raise ValueError(
+                "`momentum=None` averages all batches so far, and this layer has no `count` "
+                "variable: build it with `momentum=None`, or use `convert(model, momentum=None)`."
+            )
         x, scale, bias, dtype = self._operands(x, residual)
-        state = state_of(self)
-        stored_shape = None if state is None else state.mean.shape
-        scale, bias, state = _unflatten_features((scale, bias, state), x, self.axis)
-        y, updated = jbn.batch_norm(
-            x,
-            scale,
-            bias,
-            state,
-            training=training,
-            axis=self.axis,
-            momentum=self.momentum if momentum is None else momentum,
-            epsilon=self.epsilon,
-            unbiased=self.unbiased,
-            mask=mask,
-            axis_name=self.axis_name,
-            axis_index_groups=self.axis_index_groups,
-            residual=residual,
-            activation=self.activation,
-            ghost_size=self.ghost_size,
-            renorm=self.renorm if renorm is None else renorm,
-            dtype=dtype,
-            implementation=self.implementation,
-        )
-        if training and self.update_stats and updated is not None:
-            if momentum is None:
-                layer.check_momentum(self.momentum, hasattr(self, "count"))
-            if is_pooling(self):
-                self._defer_update(x, mask, momentum)
-            else:
-                store(self, jax.tree.map(lambda leaf: leaf.reshape(stored_shape), updated))
+        variables = scale, bias, state_of(self), pool_of(self)
+        scale, bias, state, pool = _unflatten_features(variables, x, self.axis)
+        options = Options(
+            training, self.axis, momentum, self.epsilon, self.unbiased, self.axis_name,
+            self.axis_index_groups, self.activation, self.ghost_size,
+            self.renorm if renorm is None else renorm, dtype, self.implementation,
+        )  # fmt: skip
+        arguments = Arguments(x, scale, bias, state, mask, residual)
+        y, new = step(arguments, options, role, pool.moments if pool else None)
+        if new is not None:
+            store(self, jax.tree.map(lambda leaf: leaf.reshape(read(self.mean).shape), new))
         return y
 
-    def _operands(self, x: Any, residual: Any) -> tuple[Array, Any, Any, Dtype]:
+    def _operands(self, x: ArrayLike, residual: ArrayLike | None) -> tuple[Array, Any, Any, Dtype]:
         """Returns `x`, scale, bias and the output's dtype.
 
         Flax casts them all to `dtype`. Here they are only ever widened, which saves a rounding.
@@ -197,44 +175,56 @@ class BatchNorm(nnx.BatchNorm):
             x = x.astype(jnp.promote_types(x.dtype, jnp.promote_types(dtype, jnp.float32)))
         return x, scale, bias, dtype
 
-    def _defer_update(self, x: Array, mask: Any, momentum: Any) -> None:
-        if momentum is not None:
-            if (kept := getattr(self, "pooled_momentum", None)) is None:
-                raise ValueError(
-                    "Inside `accumulate`, a layer built with `momentum=None` cannot take a "
-                    "`momentum` in its call: build it with a number."
-                )
-            write(kept, jax.lax.stop_gradient(jnp.asarray(momentum, read(kept).dtype)))
-        add_to_pool(self, x, mask)
+
+def role_of(norm: nnx.BatchNorm) -> Role:
+    """Returns the role of one of Flax's or jbn's layers."""
+    updates, survey = getattr(norm, "update_stats", True), getattr(norm, "surveyed_by", None)
+    return Role(norm.mean is not None, updates, is_frozen(norm), survey)
+
+
+def is_frozen(norm: nnx.BatchNorm) -> bool:
+    """Whether the layer's statistics are frozen."""
+    return getattr(norm, "frozen_stats", False)
 
 
 def uses_running_statistics(norm: nnx.BatchNorm, use_running_average: bool | None = None) -> bool:
     """Whether a call with this argument normalizes with the running statistics."""
-    if norm.mean is None:
-        return False
-    if getattr(norm, "frozen_stats", False):
-        return True
-    for flag in (use_running_average, norm.use_running_average):
-        if flag is not None:
-            return bool(flag)
-    raise ValueError(
-        "No `use_running_average` argument was provided to BatchNorm: pass it to the constructor "
-        "or the call, or set it with `model.train()`, `model.eval()` or `nnx.view`."
-    )
+
+    def mode() -> bool:
+        for flag in (use_running_average, norm.use_running_average):
+            if flag is not None:
+                return bool(flag)
+        raise ValueError(
+            "No `use_running_average` argument was provided to BatchNorm: pass it to the "
+            "constructor or the call, or set it with `model.train()`, `model.eval()` or `nnx.view`."
+        )
+
+    return not role_of(norm).is_training(mode)
 
 
-def state_of(norm: nnx.BatchNorm) -> jbn.State | None:
+def state_of(norm: nnx.BatchNorm) -> State | None:
     """Returns the running statistics of one of Flax's or jbn's layers."""
     if norm.mean is None:
         return None
-    return layer.as_state(read(norm.mean), read(norm.var), read(getattr(norm, "count", None)))
+    return as_state(read(norm.mean), read(norm.var), read(getattr(norm, "count", None)))
 
 
-def store(norm: nnx.BatchNorm, state: jbn.State) -> None:
-    """Writes the running statistics."""
-    for name, value in state._asdict().items():
+def pool_of(norm: nnx.BatchNorm) -> Pooled | None:
+    """Returns the layer's pool, if it has one open."""
+    if not hasattr(norm, POOL[0]):
+        return None
+    values = [read(getattr(norm, name)) for name in POOL]
+    return Pooled(Moments(*values[:3]), State(*values[3:]))
+
+
+def store(norm: nnx.BatchNorm, new: State | Pooled) -> None:
+    """Writes the running statistics, or the pool, which this opens if need be."""
+    names = POOL if isinstance(new, Pooled) else State._fields
+    for name, value in zip(names, jax.tree.leaves(new), strict=True):
         if hasattr(norm, name):
             write(getattr(norm, name), value)
+        elif name in POOL:
+            setattr(norm, name, nnx.BatchStat(value))
 
 
 def fit_statistics(norm: Any) -> None:
@@ -242,7 +232,7 @@ def fit_statistics(norm: Any) -> None:
     if not norm.track_running_stats:
         norm.mean = norm.var = None
     elif norm.mean is None:
-        like = _a_parameter(norm)
+        like = a_parameter(norm)
         like = jnp.zeros(norm.num_features) if like is None else like
         norm.mean = nnx.BatchStat(jnp.zeros_like(like, jnp.float32))
         norm.var = nnx.BatchStat(jnp.ones_like(like, jnp.float32))
@@ -253,57 +243,29 @@ def fit_statistics(norm: Any) -> None:
         del norm.count
 
 
-def is_pooling(norm: nnx.BatchNorm) -> bool:
-    return hasattr(norm, POOL[0])
-
-
-def start_pool(norm: nnx.BatchNorm) -> None:
-    for name, value in zip(POOL, layer.empty_pool(read(norm.mean)), strict=True):
-        setattr(norm, name, nnx.BatchStat(value))
-
-
-def pool_of(norm: nnx.BatchNorm) -> jbn.Moments:
-    return jbn.Moments(*(read(getattr(norm, name)) for name in POOL))
-
-
-def add_to_pool(norm: nnx.BatchNorm, x: Array, mask: Any) -> None:
-    pool = layer.add_to_pool(
-        pool_of(norm),
-        x,
-        axis=norm.axis,
-        mask=mask,
-        axis_name=norm.axis_name,
-        axis_index_groups=norm.axis_index_groups,
-    )
-    for name, value in zip(POOL, pool, strict=True):
-        write(getattr(norm, name), value)
-
-
-def has_custom_promotion(module: nnx.Module) -> bool:
-    return getattr(module, "promote_dtype", dtypes.promote_dtype) is not dtypes.promote_dtype
-
-
 def variable_dtypes(norm: nnx.BatchNorm) -> tuple[Dtype, ...]:
     """Returns the dtypes that take part, beside the input's, in Flax's choice of output dtype."""
     found = [read(v).dtype for v in (norm.scale, norm.bias) if v is not None]
-    if "promote_dtype" in _FLAX_DEFAULTS:  # Since Flax 0.12 the statistics do too.
+    if nnx_versions.NORM_CASTS_STATISTICS:
         found += [jnp.float32 if v is None else read(v).dtype for v in (norm.mean, norm.var)]
     return tuple(found)
 
 
-def output_dtype(dtype: Dtype | None, others: Sequence[Dtype], x: Any, residual: Any) -> Dtype:
+def output_dtype(
+    dtype: Dtype | None, others: Sequence[Dtype], x: ArrayLike, residual: ArrayLike | None
+) -> Dtype:
     if dtype is not None:
         return dtype
     found = jnp.result_type(x, *others, *([] if residual is None else [residual]))
     return found if jnp.issubdtype(found, jnp.inexact) else jnp.promote_types(found, jnp.float32)
 
 
-def _a_parameter(norm: nnx.BatchNorm) -> Any:
+def a_parameter(norm: nnx.BatchNorm) -> Any:
     """Returns the scale or bias, whose sharding is that of the layer's channels."""
     return read(norm.bias if norm.scale is None else norm.scale)
 
 
-def _unflatten_features(tree: Any, x: Array, axis: Any) -> Any:
+def _unflatten_features(tree: _Tree, x: Array, axis: Axes) -> _Tree:
     """NNX keeps its variables flat, even when `axis` names several axes of `x`."""
     if not isinstance(axis, Sequence) or not all(-x.ndim <= a < x.ndim for a in axis):
         return tree

@@ -1,13 +1,16 @@
 """A proof, read from a jaxpr, that a norm can be folded through a custom convolution."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from jbn._compat.jax_versions import inner_jaxprs
 
 _UNCHANGED = {"copy", "name", "neg", "pvary", "reshard", "sharding_constraint"}
 
@@ -21,16 +24,15 @@ def scales_by_channel(function: Callable[[Array], Array], kernel: Array) -> bool
     return _follow(jax.make_jaxpr(function)(kernel).jaxpr, [True]) == [True]
 
 
-def _follow(jaxpr: Any, scaled_inputs: Sequence[bool]) -> list[bool] | None:
+def _follow(jaxpr: Jaxpr, scaled_inputs: Sequence[bool]) -> list[bool] | None:
     """Returns which outputs carry the scale, or `None` if an operation may distort it."""
     scaled = {id(var) for var, flag in zip(jaxpr.invars, scaled_inputs, strict=True) if flag}
     for eqn in jaxpr.eqns:
         flags = [id(var) in scaled for var in eqn.invars]
         if not any(flags):
             continue
-        if eqn.primitive.name in ("jit", "pjit"):
-            inner = eqn.params["jaxpr"]
-            outputs = _follow(getattr(inner, "jaxpr", inner), flags)
+        if eqn.primitive.name == "jit":
+            outputs = _follow(inner_jaxprs(eqn)[0], flags)
         else:
             outputs = [True] if _keeps_scale(eqn, flags) else None
         if outputs is None:
@@ -39,11 +41,13 @@ def _follow(jaxpr: Any, scaled_inputs: Sequence[bool]) -> list[bool] | None:
     return [id(var) in scaled for var in jaxpr.outvars]
 
 
-def _keeps_scale(eqn: Any, flags: list[bool]) -> bool:
+def _keeps_scale(eqn: JaxprEqn, flags: list[bool]) -> bool:
     if len(eqn.outvars) != 1:
         return False
     name, params = eqn.primitive.name, eqn.params
-    before, after = eqn.invars[flags.index(True)].aval, eqn.outvars[0].aval
+    before, after = (
+        cast(ShapedArray, v.aval) for v in (eqn.invars[flags.index(True)], *eqn.outvars)
+    )
     if after.shape[-1:] != before.shape[-1:] or not jnp.issubdtype(after.dtype, jnp.floating):
         return False
     last = before.ndim - 1
@@ -88,5 +92,5 @@ def _keeps_scale(eqn: Any, flags: list[bool]) -> bool:
             return name in _UNCHANGED
 
 
-def _is_zero(var: Any) -> bool:
+def _is_zero(var: object) -> bool:
     return isinstance(var, Literal) and not np.any(var.val)

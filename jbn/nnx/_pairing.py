@@ -16,17 +16,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from jbn._compat.jax_versions import inner_jaxprs
+from jbn._compat.nnx_versions import REWRITERS, has_custom_promotion, read
+from jbn._tools.nnx_graph import Graph, copy_of, retype
 from jbn.nnx._conv_norm import (
+    Producer,
     acts_on_last_axis,
     is_plain_conv,
     is_plain_norm,
     is_real,
     kernel_can_take_scale,
 )
-from jbn.nnx._graph import REWRITERS, Graph, copy_of, retype
-from jbn.nnx._layer import BatchNorm, has_custom_promotion, uses_running_statistics
-from jbn.nnx._variables import read
+from jbn.nnx._layer import BatchNorm, uses_running_statistics
 
 _TAG = "jbn.folded:"
 _CHANGED_BY_FOLDING = ("kernel", "bias", "scale", "mean", "var")
@@ -83,7 +86,7 @@ def find_pairs(model: nnx.Module, args: tuple, kwargs: dict) -> list[Pair]:
     ]
 
 
-def _fit_together(conv: Any, norm: Any, kernel_ndim: int) -> bool:
+def _fit_together(conv: Producer, norm: nnx.BatchNorm, kernel_ndim: int) -> bool:
     if not (is_plain_conv(type(conv)) and is_plain_norm(type(norm))):
         return False
     # Layers stacked for a scan have leading axes that their calls do not see.
@@ -112,7 +115,7 @@ def _probe(cls: type) -> type:
     return Probe
 
 
-def _call_conv(conv: Any, inputs: Array, *args: Any, **kwargs: Any) -> Array:
+def _call_conv(conv: Any, inputs: Array, *args: object, **kwargs: object) -> Array:
     notes = conv.folding_notes
     y = notes.cls.__call__(conv, inputs, *args, **kwargs)
     notes.dtype, notes.kernel_ndim = y.dtype, read(conv.kernel).ndim
@@ -121,7 +124,9 @@ def _call_conv(conv: Any, inputs: Array, *args: Any, **kwargs: Any) -> Array:
     return checkpoint_name(y, _TAG + notes.path)
 
 
-def _call_norm(norm: Any, x: Array, use_running_average: Any = None, **kwargs: Any) -> Array:
+def _call_norm(
+    norm: Any, x: Array, use_running_average: bool | None = None, **kwargs: object
+) -> Array:
     notes = norm.folding_notes
     notes.unfit |= not uses_running_statistics(norm, use_running_average)
     notes.unfit |= not acts_on_last_axis(norm, jnp.ndim(x)) or has_custom_promotion(norm)
@@ -131,13 +136,13 @@ def _call_norm(norm: Any, x: Array, use_running_average: Any = None, **kwargs: A
     return notes.cls.__call__(norm, x, use_running_average, **kwargs)
 
 
-def _tagged(eqn: Any) -> str | None:
+def _tagged(eqn: JaxprEqn) -> str | None:
     """Returns the path of the layer whose tag this equation is."""
     is_tag = eqn.primitive.name == "name" and eqn.params["name"].startswith(_TAG)
     return eqn.params["name"].removeprefix(_TAG) if is_tag else None
 
 
-def _sole_uses(jaxpr: Any) -> Iterator[tuple[str, str]]:
+def _sole_uses(jaxpr: Jaxpr) -> Iterator[tuple[str, str]]:
     """Yields the paths of two tags wherever the second is the only use of the first."""
     inputs = [var for eqn in jaxpr.eqns for var in eqn.invars]
     uses = collections.Counter(map(id, [*inputs, *jaxpr.outvars]))
@@ -148,11 +153,9 @@ def _sole_uses(jaxpr: Any) -> Iterator[tuple[str, str]]:
             yield made_by[source], path
 
 
-def _nested(jaxpr: Any) -> Iterator[Any]:
+def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     """Yields the jaxpr and those inside it, once for each place that calls them."""
     yield jaxpr
     for eqn in jaxpr.eqns:
-        for value in eqn.params.values():
-            for inner in value if isinstance(value, tuple | list) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from _nested(getattr(inner, "jaxpr", inner))
+        for inner in inner_jaxprs(eqn):
+            yield from _nested(inner)

@@ -1,72 +1,75 @@
-"""A copy of a model that measures what its norms are given."""
+"""`recalibrate` and `diagnose` for NNX."""
 
-import functools
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 from flax import nnx
-from jax import Array
 
-from jbn.nnx._convert import adopt
-from jbn.nnx._graph import Graph, copy_of, retype
-from jbn.nnx._layer import BatchNorm, add_to_pool, is_pooling, start_pool
+from jbn._tools import survey
+from jbn._tools.diagnosis_report import Diagnosis
+from jbn.nnx._adapter import NnxAdapter
+from jbn.nnx._layer import store
 
 
-def survey_copy(model: nnx.Module, measured: Collection[str]) -> nnx.Module:
-    """Returns a copy without dropout, whose unfrozen norms use plain batch statistics.
+def recalibrate(
+    model: nnx.Module,
+    batches: Iterable[Any],
+    *,
+    call: Callable[[Any, Any], Any] | None = None,
+    progress: bool = False,
+) -> None:
+    """Replaces the running statistics, in place, by those of the data in `batches`.
 
-    The norms at the paths in `measured` pool the moments of their inputs. None updates its
-    running statistics.
+    The batches run through a copy of the model, with batch statistics and no dropout, and each
+    norm's inputs are pooled by count. Nothing else changes: not the mode, the random state or the
+    layers' classes, and not the norms that are frozen, have `update_stats=False` or are never
+    called. A batch that is not finite is left out. After an error the model is as it was.
+
+    Small batches bias the result, as they do in training: use the training batch size or more.
+
+    Args:
+        model: Any NNX module, with Flax's or jbn's norms.
+        batches: Any iterable. It is read once, one batch at a time.
+        call: Runs one batch, as `call(model, batch)`; it must call the model it is handed. It is
+            used as given, so wrap it in `nnx.jit` for speed. The default is `model(batch)`, jitted.
+        progress: Show a progress bar. Needs tqdm.
+
+    Raises:
+        ValueError: There are no batches, no norm to update, or no norm got usable data.
     """
-    twin = copy_of(model)
-    twin.eval()
-    graph = Graph.of(twin, "recalibrate")
-    # A model may pass `deterministic=False` itself, so the mode alone does not stop dropout.
-    for dropout in graph.layers(nnx.Dropout).values():
-        dropout.rate = 0.0
-    for attention in graph.layers(nnx.MultiHeadAttention).values():
-        attention.dropout_rate = 0.0
-    for path, norm in graph.layers(nnx.BatchNorm).items():
-        surveyor = _surveyor(type(norm))
-        adopt(norm)
-        retype(norm, surveyor)
-        norm.use_running_average = norm.update_stats = False
-        norm.ghost_size = norm.renorm = None
-        if path in measured and not is_pooling(norm):
-            start_pool(norm)
-    return twin
+    adapter = NnxAdapter(model, "recalibrate", call)
+    if not (norms := adapter.updating_norms()):
+        raise ValueError(
+            "`recalibrate` has nothing to do: every norm is frozen, or does not update or keep "
+            "statistics. Call `jbn.nnx.unfreeze(model, params=False)` first."
+        )
+    states = survey.recalibrate(adapter, batches, own_call=call is not None, progress=progress)
+    for path, state in states.items():
+        store(norms[path], state)
 
 
-class _Surveyor(BatchNorm):
-    def __call__(
-        self, x: Any, use_running_average: Any = None, *, mask: Any = None, **kwargs: Any
-    ) -> Array:
-        names = self.axis_name, self.axis_index_groups
-        if not _is_bound(self.axis_name):  # A model built for pmap, called on one device.
-            vars(self).update(axis_name=None, axis_index_groups=None)
-        try:
-            y = super().__call__(x, False, mask=mask, **(kwargs | {"renorm": None}))
-            if is_pooling(self):
-                add_to_pool(self, x, mask)
-            return y
-        finally:
-            vars(self).update(axis_name=names[0], axis_index_groups=names[1])
+def diagnose(model: nnx.Module, /, *args: object, **kwargs: object) -> Diagnosis:
+    """Checks every batch norm of a model, Flax's or jbn's. The model does not change.
 
+    Args:
+        model: object NNX module.
+        *args: A typical batch, as `model` takes it. A copy of the model runs it with batch
+            statistics and no dropout, to find `stale` layers. Without arguments the model is not
+            run, and the other checks are made.
+        **kwargs: Passed to the model.
 
-@functools.cache
-def _surveyor(cls: type) -> type:
-    """Puts `_Surveyor` under a subclass, so that it sees what the subclass hands to `super()`."""
-    if cls in (nnx.BatchNorm, BatchNorm):
-        return _Surveyor
-    return type(cls)(cls.__name__, (cls, _Surveyor), {})
+    Returns:
+        One row per layer, and `.problems`, each with `.path`, `.kind` and `.advice`. It prints as
+        a table, renders in a notebook, and has `.plot()`.
 
-
-def _is_bound(axis_name: Any) -> bool:
-    if axis_name is None:
-        return True
-    try:
-        jax.lax.axis_size(axis_name)
-    except NameError:
-        return False
-    return True
+    Example:
+        >>> import jbn
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+        >>> [(p.path, p.kind) for p in jbn.nnx.diagnose(model).problems]
+        [('layers/0', 'never_updated')]
+    """
+    if not (args or kwargs):
+        return survey.diagnose(NnxAdapter(model, "diagnose"), None)
+    adapter = NnxAdapter(model, "diagnose", lambda model, args, kwargs: model(*args, **kwargs))
+    return survey.diagnose(adapter, (args, kwargs))

@@ -1,4 +1,4 @@
-"""The `Frozen` variable type, and access to variables across Flax versions."""
+"""The `Frozen` variable type."""
 
 import inspect
 from typing import Any, TypeVar
@@ -7,29 +7,24 @@ import jax
 from flax import nnx
 from jax.core import Tracer
 
+from jbn._compat.nnx_versions import read, read_through, set_metadata
+
 A = TypeVar("A")
 
-_HAS_ACCESSORS = hasattr(nnx.Variable, "get_value")  # Flax 0.11 has only `.value`.
 _ORIGINAL_TYPE = "unfrozen_type"
 
 
+def _stop_gradient(value: A) -> A:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, Tracer) else x, value)
+
+
+@read_through(_stop_gradient)
 class Frozen(nnx.Variable[A]):
     """A parameter that `jbn.nnx.freeze` has taken out of training.
 
     It is not an `nnx.Param`, so `nnx.grad` and `nnx.Optimizer(wrt=nnx.Param)` skip it, and so
     does `nnx.state(model, nnx.Param)`. Reading it stops gradients, so `jax.grad` gives it zeros.
     """
-
-    if _HAS_ACCESSORS:
-
-        def get_value(self, **kwargs: Any) -> A:
-            return _stop_gradient(super().get_value(**kwargs))
-
-    else:
-        value = property(  # pyright: ignore[reportIncompatibleMethodOverride]
-            lambda self: _stop_gradient(nnx.Variable.value.__get__(self)),
-            nnx.Variable.value.fset,
-        )
 
     def __getattr__(self, name: str) -> Any:
         # Flax forwards `kernel.T` and `kernel.astype` to the raw array, past `get_value`.
@@ -43,26 +38,11 @@ class Frozen(nnx.Variable[A]):
         original = self.get_metadata().get(_ORIGINAL_TYPE)
         super().update_from_state(variable_state)
         if original is not None:
-            _set_metadata(self, _ORIGINAL_TYPE, original)
+            set_metadata(self, _ORIGINAL_TYPE, original)
 
 
 AnyParam = nnx.Any(nnx.Param, Frozen)
 """A filter for trainable and frozen parameters alike: `nnx.state(model, AnyParam)`."""
-
-
-def read(variable: nnx.Variable | None) -> Any:
-    """Returns the variable's value, or `None` for an absent variable."""
-    if variable is None:
-        return None
-    return variable.get_value() if _HAS_ACCESSORS else variable.value
-
-
-def write(variable: nnx.Variable, value: Any) -> None:
-    """Replaces the value. `variable[...] = value` would force the old dtype and sharding on it."""
-    if _HAS_ACCESSORS:
-        variable.set_value(value)
-    else:
-        variable.value = value
 
 
 def own_behaviour(variable: nnx.Variable) -> list[str]:
@@ -82,7 +62,7 @@ def own_behaviour(variable: nnx.Variable) -> list[str]:
 def make_frozen(variable: nnx.Variable) -> None:
     """Retypes a parameter in place, so that tied weights stay tied."""
     if type(variable) is not nnx.Param:
-        _set_metadata(variable, _ORIGINAL_TYPE, type(variable))
+        set_metadata(variable, _ORIGINAL_TYPE, type(variable))
     object.__setattr__(variable, "__class__", Frozen)
 
 
@@ -90,20 +70,5 @@ def make_trainable(variable: nnx.Variable) -> None:
     """Undoes `make_frozen`."""
     original = variable.get_metadata().get(_ORIGINAL_TYPE)
     if original is not None:
-        remove = variable.del_metadata if _HAS_ACCESSORS else variable.__delattr__
-        remove(_ORIGINAL_TYPE)
+        set_metadata(variable, _ORIGINAL_TYPE, None)
     object.__setattr__(variable, "__class__", original or nnx.Param)
-
-
-def _set_metadata(variable: nnx.Variable, name: str, value: Any) -> None:
-    if _HAS_ACCESSORS:
-        variable.set_metadata(name, value)
-    else:
-        setattr(variable, name, value)
-
-
-def _stop_gradient(value: Any) -> Any:
-    def stop(leaf: Any) -> Any:
-        return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
-
-    return jax.tree.map(stop, value)

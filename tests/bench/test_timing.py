@@ -84,7 +84,7 @@ def test_a_small_layer_gets_more_data_than_a_cache_holds_and_long_launches():
         Layer((64, 9, 9, 32), residual=True),
         Layer((64, 80, 50), "bfloat16", axis=1),
         Layer((8, 503, 61), "float16", residual=True),
-        Network(MODES[2], 4, 64, "float32"),
+        pytest.param(Network(MODES[2], 4, 64, "float32"), marks=pytest.mark.exhaustive),
     ],
     ids=lambda case: case.label,
 )

@@ -11,6 +11,7 @@ from flax import nnx
 import jbn
 from jbn._cli import digits, training
 from jbn._cli.main import main
+from tests.support import thinned
 
 
 def jbn_command(*args, **environment):
@@ -89,7 +90,7 @@ def test_the_implementation_reaches_every_norm():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "--implementation gpu --dtype bfloat16"])
+@pytest.mark.parametrize("flags", thinned([""], ["", "--implementation gpu --dtype bfloat16"]))
 def test_the_demo_reaches_its_accuracy(flags):
     done = jbn_command("finetune", *flags.split())
     assert done.returncode == 0, done.stderr
@@ -98,7 +99,7 @@ def test_the_demo_reaches_its_accuracy(flags):
     assert float(last[1]) >= 96
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_data_parallel_on_simulated_devices_from_random_weights():
     flags = (
         "--devices 4 --steps 2 --batch-size 8 --dtype bfloat16 --weights none --freeze conv1,bn1"

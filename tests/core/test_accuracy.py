@@ -1,7 +1,5 @@
 """The one suite that every implementation in the dispatcher's table passes."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -23,23 +21,15 @@ def _platform(request):
         yield
 
 
-def _shapes_and_dtypes():
-    """`make test` runs each shape in float32 and in one other dtype, and the slow run the rest."""
-    others = itertools.cycle(["float64", "float16", "bfloat16"])
-    for case, other in zip(SHAPES, others, strict=False):
-        for dtype in TOLERANCE:
-            marks = [] if dtype in ("float32", other) else pytest.mark.slow
-            yield pytest.param(case, dtype, marks=marks)
-
-
-@pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize(("case", "dtype"), list(_shapes_and_dtypes()))
+@pytest.mark.parametrize(
+    ("case", "dtype", "implementation"), support.pairwise(SHAPES, TOLERANCE, NAMED)
+)
 def test_shapes_and_dtypes(case, dtype, implementation):
     with support.precision_for(dtype):
         check(*problem(dtype=dtype, implementation=implementation, **SHAPES[case]))
 
 
-@pytest.mark.parametrize("implementation", NAMED)
+@pytest.mark.parametrize("implementation", support.thinned(["gpu", "portable"], NAMED))
 @pytest.mark.parametrize("case", OPTIONS)
 def test_options(case, implementation):
     check(*problem(implementation=implementation, **OPTIONS[case]))
@@ -51,7 +41,7 @@ def test_the_default_implementation(case):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", support.thinned(["float32", "bfloat16"], TOLERANCE))
 def test_rank_one(dtype, implementation):
     with support.precision_for(dtype):
         check(*problem((7,), dtype, training=False, implementation=implementation))
@@ -59,7 +49,7 @@ def test_rank_one(dtype, implementation):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", support.quick_only(["float32"], ["float32", "float16"]))
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 def test_wide_values(dtype, implementation):
     check(*problem(dtype=dtype, implementation=implementation, **WIDE_VALUES))
 

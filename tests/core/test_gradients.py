@@ -1,6 +1,7 @@
 """Any subset differentiates rightly, and the rest costs nothing."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -62,21 +63,22 @@ def _arguments_read(compiled):
     return compiled.memory_analysis().argument_size_in_bytes // (64 * 64 * 16 * 4)
 
 
-def _sums(compiled):
-    return support.operations(compiled, "reduce")
+def _work(compiled):
+    """Arithmetic for each element of the input."""
+    return compiled.cost_analysis()["flops"] / (64 * 64 * 16)
 
 
 @pytest.mark.parametrize("implementation", EVERY)
 def test_unused_gradients_cost_nothing(implementation):
     fixed = dict(training=False, implementation=implementation)
     frozen = _compiled(["x"], **fixed)
-    assert not _sums(frozen) and _arguments_read(frozen) == 1
+    assert _work(frozen) < 1.5 and _arguments_read(frozen) == 1
     both = _compiled(["scale", "bias"], **fixed)
     assert _arguments_read(both) == 2
     assert both.memory_analysis().output_size_in_bytes < 1000
     bias = _compiled(["bias"], implementation=implementation)
     assert _arguments_read(bias) == 1, "the bias's gradient needs neither x nor its statistics"
-    assert 2 * len(_sums(bias)) == len(_sums(both)) > 0
+    assert 0.5 < _work(bias) < 1.5 and _work(both) > 2 * _work(bias)
 
 
 @pytest.mark.parametrize("implementation", ["gpu", "portable", None])
@@ -92,10 +94,14 @@ def test_nothing_wider_than_the_input_is_saved(implementation):
     assert {leaf.dtype for leaf in saved if leaf.size >= x.size} == {x.dtype}
 
 
-@pytest.mark.parametrize(("platform", "tuned"), [("cuda", True), ("cpu", False), ("tpu", False)])
-def test_the_default_follows_the_platform_compiled_for(platform, tuned):
-    arrays, options = problem((4, 16, 16, 8), residual=True, activation="relu")
-    traced = jax.jit(lambda a: results(a, options)).trace(arrays)
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    reads_packed_bits = any("stablehlo.and" in line and "ui8" in line for line in text.splitlines())
-    assert reads_packed_bits == tuned
+@pytest.mark.parametrize("platform", ["cuda", "cpu", "tpu"])
+def test_the_default_follows_the_platform_compiled_for(platform):
+    def shapes(implementation):
+        """Those of the tensors in the program, which differ with the blocks of its sums."""
+        arrays, options = problem((4, 16, 16, 8), implementation=implementation)
+        traced = jax.jit(lambda a: results(a, options)).trace(arrays)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return set(re.findall(r"tensor<([\dx]+)xf32>", text))
+
+    assert shapes(None) == shapes("gpu" if platform == "cuda" else "portable")
+    assert shapes("gpu") != shapes("portable")

@@ -164,7 +164,7 @@ def test_a_constant_channel_has_no_negative_variance(norm):
     assert_allclose(y, 0, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 * 2**30, reason="under 20 GiB"
 )

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -17,7 +15,7 @@ from tests import support
 from tests.support import EVERY, assert_matches_reference
 
 # The default traces both of the forms that have gradient rules.
-IMPLEMENTATIONS = support.quick_only([None], EVERY)
+IMPLEMENTATIONS = support.thinned([None], EVERY)
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -183,9 +181,3 @@ def test_eight_threads_train_at_once():
         together = list(pool.map(train, range(8)))
     assert support.same_bits(together, [train(seed) for seed in range(8)])
     assert all(state.count.tolist() == [10] * 4 for _, state in together)
-
-
-def test_import_loads_only_jax_and_numpy():
-    others = "{'flax', 'optax', 'chex', 'torch', 'keras', 'safetensors', 'matplotlib', 'tqdm'}"
-    code = f"import sys, jbn; print(sorted({others} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

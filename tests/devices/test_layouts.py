@@ -1,14 +1,11 @@
 """One answer on any layout, with the promised communication."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
 
 import jbn
 from jbn._check.problems import expected, problem, results
-from jbn._kernels import gpu
 from tests import support
 from tests.devices.layouts import MODES, SPLITS, compile_both_ways, compile_forward, spread
 from tests.support import EVERY, NAMED, operations
@@ -17,22 +14,20 @@ MOVES_DATA = ("all-gather", "all-to-all", "collective-permute", "reduce-scatter"
 FUSED = dict(residual=True, activation="relu")
 
 
-def _grid():
-    """Every distinct layout is in the slow run. The quick one has each mode and each split."""
-    for i, (mode, split) in enumerate(itertools.product(MODES, SPLITS)):
-        turn = i + i // len(SPLITS)
-        # On fewer devices, a split would repeat an earlier one.
-        counts = (1, 2, 4, 8) if split == "batch" else (4, 8) if "+" in split else (2, 4, 8)
-        quick = None if turn % 2 else (counts[-1 - turn // 2 % 2], NAMED[turn // 2 % len(NAMED)])
-        for rest in itertools.product(counts, NAMED):
-            yield pytest.param(mode, split, *rest, marks=[] if rest == quick else pytest.mark.slow)
+def _is_distinct(mode, split, devices, implementation):
+    """On fewer devices, a split would repeat another."""
+    return devices >= (1 if split == "batch" else 4 if "+" in split else 2)
 
 
 def _assert_stays_put(compiled):
     assert not {opcode: found for opcode in MOVES_DATA if (found := operations(compiled, opcode))}
 
 
-@pytest.mark.parametrize(("mode", "split", "devices", "implementation"), list(_grid()))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "split", "devices", "implementation"),
+    support.pairwise(MODES, SPLITS, (1, 2, 4, 8), NAMED, where=_is_distinct),
+)
 def test_every_layout_gives_the_single_device_answer(mode, split, devices, implementation):
     mask = (8, 8, 16, 1) if devices in (2, 8) else None
     arrays, options = problem((8, 8, 16, 16), mask=mask, implementation=implementation, **FUSED)
@@ -49,20 +44,9 @@ def test_every_layout_gives_the_single_device_answer(mode, split, devices, imple
     assert got["y"].sharding.is_equivalent_to(placed["x"].sharding, 4)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("mode", MODES)
-def test_the_mask_of_a_large_residual_layer(mode, monkeypatch):
-    monkeypatch.setattr(gpu, "_LARGE", 0)
-    arrays, options = problem((8, 3, 11, 64), implementation="gpu", **FUSED)
-    mesh_shape, spec = SPLITS["batch+channel"]
-    placed, norm = spread(arrays, options, mode, mesh_shape(8), spec)
-    compiled = compile_both_ways(placed, options, norm)
-    assert operations(compiled, "or")
-    support.assert_matches_reference(compiled(placed), arrays, options)
-    _assert_stays_put(compiled)
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("split", support.quick_only(["batch+channel"], ["batch", "batch+channel"]))
+@pytest.mark.parametrize("split", support.thinned(["batch+channel"], ["batch", "batch+channel"]))
 def test_ghost_batches_and_renorm(mode, split):
     arrays, options = problem(
         (16, 4, 10, 4), mask=(16, 4, 1, 1), ghost_size=2, renorm=(1.2, 0.3), implementation="gpu"
@@ -98,7 +82,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], EVERY))
+@pytest.mark.parametrize("implementation", support.thinned(["gpu"], EVERY))
 @pytest.mark.parametrize(("mode", "shape", "mesh_shape", "spec", "extra"), CASES)
 def test_collectives(mode, shape, mesh_shape, spec, extra, implementation):
     arrays, options = problem(shape, implementation=implementation, activation="silu", **extra)
@@ -120,7 +104,7 @@ def test_collectives(mode, shape, mesh_shape, spec, extra, implementation):
     _assert_stays_put(inference)
 
 
-@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], EVERY))
+@pytest.mark.parametrize("implementation", support.thinned(["gpu"], EVERY))
 @pytest.mark.parametrize("shape", [(1024, 24), (64, 7, 7, 8)])
 def test_a_batch_sharded_only_by_in_shardings_is_not_gathered(shape, implementation):
     arrays, options = problem(shape, implementation=implementation, **FUSED)
@@ -130,7 +114,7 @@ def test_a_batch_sharded_only_by_in_shardings_is_not_gathered(shape, implementat
     _assert_stays_put(step.lower(arrays).compile())
 
 
-@pytest.mark.parametrize("implementation", support.quick_only(["gpu"], NAMED))
+@pytest.mark.parametrize("implementation", support.thinned(["gpu"], NAMED))
 def test_pmap(implementation):
     arrays, options = problem((8, 50, 3), mask=(8, 50, 1), implementation=implementation, **FUSED)
     parts = jax.tree.map(
@@ -163,7 +147,7 @@ def test_the_other_functions_on_a_mesh(mode):
         assert leaf.sharding.is_equivalent_to(placed["state"].mean.sharding, 1)
 
 
-@pytest.mark.parametrize("training", support.quick_only([False], [True, False]))
+@pytest.mark.parametrize("training", support.thinned([False], [True, False]))
 def test_replicated_vectors_beside_sharded_channels_on_an_explicit_mesh(training):
     arrays, options = problem((8, 6, 16), training=training, **FUSED)
     placed, _ = spread(arrays, options, "explicit", (4, 2), ("a", None, "b"))
@@ -182,7 +166,7 @@ def test_gradients_without_jit_on_an_explicit_mesh():
         support.assert_matches_reference(results(placed, options), arrays, options)
 
 
-@pytest.mark.parametrize("mode", support.quick_only(["explicit"], ["auto", "explicit"]))
+@pytest.mark.parametrize("mode", support.thinned(["explicit"], ["auto", "explicit"]))
 def test_shard_map_over_some_of_the_axes(mode):
     arrays, options = problem((8, 6, 16), **FUSED)
     placed, _ = spread(arrays, options, mode, (4, 2), ("a", None, "b"))

@@ -102,10 +102,10 @@ def _checked(target):
 def test_inside_jit(place, right, wrong):
     x = jax.device_put(np.ones(8, np.float32), place)
 
-    def opcodes(target):
-        return re.findall(r" = \S+ ([a-z\-]+)\(", _checked(target).lower(x).compile().as_text())
+    def cost(target):
+        return _checked(target).lower(x).compile().cost_analysis()
 
-    assert opcodes(right) == opcodes(None) != []
+    assert cost(right) == cost(None) and cost(None)["flops"]
     with pytest.raises(
         (jbn.PlacementError, jax.errors.JaxRuntimeError), match=r"(?s)first.*second"
     ):

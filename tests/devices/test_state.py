@@ -67,7 +67,7 @@ def test_sync_state_weights_by_count(mode):
 
 
 @pytest.mark.parametrize(
-    "how", support.quick_only(["shard_map"], ["vmap", "pmap", "shard_map", "unchecked shard_map"])
+    "how", support.thinned(["shard_map"], ["vmap", "pmap", "shard_map", "unchecked shard_map"])
 )
 def test_groups_pool_among_themselves(how):
     groups = [[0, 3, 1], [2]]

@@ -137,3 +137,10 @@ def test_bad_options():
         convert(Block(), momentun=0.5)
     with pytest.raises(ValueError, match="activation"):
         convert(Block(), activation="gelu")
+
+
+def test_a_norm_without_statistics_is_found_again_behind_a_cached_jit():
+    inner = nn.jit(Block)(norm=functools.partial(jbn.linen.BatchNorm, track_running_stats=False))
+    variables = filled(nn.Sequential([inner]), BATCH)
+    for model in (convert(nn.Sequential([inner]), activation="relu") for _ in range(2)):
+        assert all(model.apply(variables, BATCH).min() == 0 for _ in range(2))

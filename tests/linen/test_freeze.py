@@ -31,6 +31,7 @@ from tests.linen.nets import (
     leaks,
     what_trains,
 )
+from tests.support import flops
 
 JitBlock = nn.jit(Block)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -315,14 +316,14 @@ def test_backward_with_fixed_statistics():
 def test_a_frozen_prefix_has_no_backward_pass():
     variables = filled(Compact(), BATCH)
 
-    def products(model):
+    def backward_over_forward(model):
         def loss(params):
             return (model.apply({**variables, "params": params}, BATCH, train=False) ** 2).sum()
 
-        return jax.jit(jax.grad(loss)).lower(variables["params"]).as_text().count("dot_general")
+        return flops(jax.grad(loss), variables["params"]) / flops(loss, variables["params"]) - 1
 
-    assert products(Compact()) == 4 + 7
-    assert products(freeze(Compact(), "[abc]")) == 4 + 1
+    assert backward_over_forward(Compact()) > 1
+    assert backward_over_forward(freeze(Compact(), "[abc]")) < 0.25
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ import jbn
 from jbn._kernels import table
 from jbn.linen import BatchNorm
 from tests.linen.nets import BATCH, KEY, STATS, Block, Compact, W, X, changed, filled, normal
+from tests.support import thinned
 
 IMAGES = normal(4, 3, 2, 5)
 RANDOM = {"scale_init": nn.initializers.normal(1.0), "bias_init": nn.initializers.normal(1.0)}
@@ -211,7 +212,7 @@ def losses(dtype, implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", list(table.IMPLEMENTATIONS))
+@pytest.mark.parametrize("implementation", thinned(["gpu"], table.IMPLEMENTATIONS))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 5e-2)])
 def test_200_steps_give_flaxs_losses(dtype, tolerance, implementation):
     expected = losses(dtype, None)

@@ -125,19 +125,45 @@ def test_norms_are_known_by_type_or_by_linens_name_for_them(model):
     assert with_state(tx, params) == {path for path in flat(params) if "BatchNorm" not in path}
 
 
+class Jitted(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.jit(Affine)(name="inner")(x)
+
+
+NOT_NORMS = {"Dense_0/kernel", "second/scale", "second/bias"}
+
+
 @pytest.mark.slow
-def test_a_layer_norm_is_never_silently_taken_for_a_batch_norm():
-    class Fresh(Affine):
-        """A class that no other test has run."""
+@pytest.mark.parametrize(
+    ("make", "prefix"),
+    [
+        (lambda: freeze(Affine(), "*", params="norms"), ""),
+        (lambda: freeze(Jitted(), "*", params="norms"), "inner/"),
+        (lambda: Fields(freeze(Affine(), "*", params="norms"), nn.Dropout(0, (), True)), "a/"),
+    ],
+)
+def test_a_layer_norm_is_never_silently_taken_for_a_batch_norm(make, prefix):
+    variables, expected = filled(make(), BATCH), {prefix + path for path in NOT_NORMS}
+    params = variables["params"]
+    # The second time, equal models have run, and that changes nothing.
+    for model in (make(), make()):
+        assert with_state(skip_frozen(TX, model, variables=variables), params) == expected
+        early = skip_frozen(TX, model)
+        assert with_state(early, params) == {prefix + "Dense_0/kernel"}
+        with pytest.warns(UserWarning, match="has not seen its model run"):
+            jax.eval_shape(early.update, params, early.init(params), params)
+        with pytest.raises(ValueError, match=r"second' for a batch norm.*variables=variables"):
+            train(model, variables, early, early.init(params), 1)
+        assert with_state(skip_frozen(TX, model), params) == expected
 
-    variables, model = filled(Fresh(), BATCH), freeze(Fresh(), "*", params="norms")
-    params, expected = variables["params"], {"Dense_0/kernel", "second/scale", "second/bias"}
-    assert with_state(skip_frozen(TX, model, variables=variables), params) == expected
 
-    early = skip_frozen(TX, model)
-    with pytest.raises(ValueError, match=r"took 'second' for a batch norm.*variables=variables"):
-        train(model, variables, early, early.init(params), 1)
-    assert with_state(skip_frozen(TX, model), params) == expected
+@pytest.mark.slow
+def test_a_named_batch_norm_needs_no_variables():
+    model = freeze(Affine(), "first", params="norms")
+    start, tx = filled(Affine(), BATCH), skip_frozen(TX, model)
+    (end, _), _ = train(model, start, tx, tx.init(start["params"]), 2)
+    assert changed(start["params"], end["params"]) == NOT_NORMS
 
 
 def test_nothing_to_skip():

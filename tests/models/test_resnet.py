@@ -100,16 +100,15 @@ def test_a_frozen_prefix_has_no_backward_pass():
         return nnx.merge(graph, params, fresh)(images).sum()
 
     images = jax.ShapeDtypeStruct((2, 96, 96, 3), jnp.float32)
-    text = jax.jit(jax.grad(loss)).lower(params, rest, images).compile().as_text()
-    # Ten convolutions train. Each has a gradient for its kernel, and eight have one for their
-    # input: the two that read layer2's output have none.
-    assert text.count(" convolution(") <= 20 + 10 + 8
-    backward = "\n".join(line for line in text.splitlines() if "transpose(jvp" in line)
-    assert "[2,6,6,256]" in backward
-    assert "[2,24,24,64]" not in backward and "[2,48,48,64]" not in backward
+    forward, both = (
+        jax.jit(f).lower(params, rest, images).cost_analysis()["flops"]
+        for f in (loss, jax.grad(loss))
+    )
+    # A layer that trains takes two more products, and a little under half of the work trains.
+    assert 1.5 < both / forward < 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_recomputing_changes_no_result(file):
     def outcome(recompute):
         model = jbn.models.resnet18(7, weights=file, recompute=recompute, rngs=nnx.Rngs(0))

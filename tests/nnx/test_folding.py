@@ -21,6 +21,7 @@ from tests.nnx.common import (
     roughen,
     snapshot,
 )
+from tests.support import flops
 
 ROWS, IMAGES = normal((8, 4)), normal((2, 5, 5, 4))
 slow = pytest.mark.slow
@@ -207,12 +208,10 @@ def test_conv_norms_gradient_does_not_need_the_convolutions_output(function):
         layers = conv(4, 8, conv_general_dilated=function), norm(8, use_running_average=True)
         graphdef, params, rest = nnx.split(layers, nnx.Param, ...)
         grad = jax.grad(lambda params: forward(*nnx.merge(graphdef, params, rest)).sum())
-        program = jax.jit(grad).lower(params).compile().as_text()
-        return program.count(" convolution(") + program.count(" dot(")
+        return flops(grad, params)
 
-    assert products(lambda c, n: jbn.nnx.conv_norm(c, n, IMAGES)) < products(
-        lambda c, n: n(c(IMAGES))
-    )
+    fused = products(lambda c, n: jbn.nnx.conv_norm(c, n, IMAGES))
+    assert fused < 0.8 * products(lambda c, n: n(c(IMAGES)))
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -22,6 +22,7 @@ from tests.nnx.common import (
     snapshot,
     stats,
 )
+from tests.support import flops
 
 BATCH = normal((8, 4), mean=1)
 TX = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01, weight_decay=0.1))
@@ -101,14 +102,14 @@ def test_plain_jax_grad_gives_frozen_parameters_zeros():
 
 
 def test_a_frozen_prefix_has_no_backward_pass():
-    def products(model):
-        graphdef, state = nnx.split(model)
-        grad = jax.jit(lambda state: nnx.grad(loss)(nnx.merge(graphdef, state)))
-        return grad.lower(jax.tree.map(jnp.asarray, state)).as_text().count("dot_general")
-
     model = Net()
     jbn.nnx.freeze(model, "*", exclude="head")
-    assert products(model) == 4 + 1
+    graphdef, state = nnx.split(model)
+
+    def work(function):
+        return flops(lambda state: function(nnx.merge(graphdef, state)), state)
+
+    assert work(nnx.grad(loss)) < 1.25 * work(loss)
 
 
 @pytest.mark.parametrize(

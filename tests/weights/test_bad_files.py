@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import jbn
-from jbn._weights.files import EXTENSIONS, LIMIT_VARIABLE
+from jbn._weights.formats.format import LIMIT_VARIABLE
+from jbn._weights.formats.table import EXTENSIONS
 from tests.weights.common import Net, refusal, state_dict
 from tests.weights.test_checkpoints import save
 

@@ -62,7 +62,7 @@ def assert_logits(model, expected):
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("depth", [18, 50])
+@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_timm_there_and_back(depth):
     name = f"timm/resnet{depth}.a1_in1k"
     model = getattr(jbn.models, f"resnet{depth}")(weights=name, rngs=nnx.Rngs(0))

@@ -8,13 +8,14 @@ import sys
 import pytest
 
 import jbn
+from tests.support import thinned
 from tests.weights import measure
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", thinned(["float16"], ["float32", "float16"]))
 @pytest.mark.parametrize(
     "extension", [".safetensors", ".npz", ".msgpack", pytest.param(".pt", marks=pytest.mark.peers)]
 )

@@ -14,11 +14,13 @@ import flax
 import flax.linen as nn
 import jax
 from flax.core import Scope
+from flax.traverse_util import flatten_dict, path_aware_map
 
-from jbn._weights import paths
-from jbn.linen import _rules
-from jbn.linen._intercept import enrol, held_modules, intercepting, modules_in
-from jbn.linen._rules import STATS, Anchor, Path, Request, Rule
+from jbn._tools import paths
+from jbn.linen._scopes import rules as _rules
+from jbn.linen._scopes.intercept import enrol, held_modules, intercepting, modules_in
+from jbn.linen._scopes.rules import STATS, Anchor, Request, Rule
+from jbn.linen._scopes.sightings import NormFacts, Path, Sightings, watching
 
 Model = TypeVar("Model", bound=nn.Module)
 Carried: TypeAlias = tuple[tuple[Rule, Path], ...]
@@ -26,9 +28,10 @@ Carried: TypeAlias = tuple[tuple[Rule, Path], ...]
 
 _ENTRY_POINTS = ("__call__", "__getattr__", "__dir__")
 _CACHE_SIZE = 4096
+_SEEN = "_jbn_seen"
 
 
-def with_request(model: Model, request: Request, *, shared: bool = True) -> Model:
+def with_request(model: Model, request: Request) -> Model:
     """Returns a copy of `model` that also obeys `request`.
 
     Equal requests share a rule, so that the models are equal too and `jax.jit` compiles one.
@@ -44,7 +47,7 @@ def with_request(model: Model, request: Request, *, shared: bool = True) -> Mode
             f"`{request.tool}` was given a model that is bound to variables: call it before "
             "`bind`, or on the first result of `model.unbind()`."
         )
-    cls = _extend(type(model), request, (), shared)
+    cls = _extend(type(model), request, ())
     if model.scope is None:
         return cls(**_fields(model), parent=model.parent)
     # A child that its parent has just made keeps its scope, and so its name.
@@ -57,6 +60,15 @@ def carried(cls: type) -> Carried:
     return getattr(cls, "_jbn_rules", ())
 
 
+def layers_seen(module: nn.Module, rule: Rule) -> dict[Path, NormFacts | None]:
+    """Returns the layers that this very object has run under a rule. Equal ones do not count."""
+    return _sightings(module).layers[rule]
+
+
+def _sightings(module: nn.Module) -> Sightings:
+    return vars(module).setdefault(_SEEN, Sightings())
+
+
 def _fields(module: nn.Module) -> dict[str, Any]:
     fields = dataclasses.fields(module)
     return {f.name: getattr(module, f.name) for f in fields if f.init and f.name != "parent"}
@@ -66,9 +78,9 @@ def _original(cls: type) -> type:
     return vars(cls).get("_jbn_original", cls)
 
 
-def _extend(cls: type, request: Request, prefix: Path, shared: bool = True) -> type:
+def _extend(cls: type, request: Request, prefix: Path) -> type:
     try:
-        rule = _shared_rule(cls, request) if shared else Rule(request)
+        rule = _shared_rule(cls, request)
     except TypeError:  # an option is an array, or a predicate cannot be hashed
         rule = Rule(request)
     return _subclass(_original(cls), (*carried(cls), (rule, prefix)))
@@ -100,29 +112,34 @@ def _subclass(base: Any, rules: Carried) -> type:
             base.setup(self)
         _hand_down(self)
 
-    def init_with_output(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with intercepting():
+    def init_with_output(self: nn.Module, *args: object, **kwargs: object) -> Any:
+        with intercepting(), watching(_sightings(self)):
             output, variables = base.init_with_output(self, *args, **kwargs)
-        for rule in _own_rules(self):
-            # `init` may have been told to leave collections out.
-            if variables:
-                _check_globs(rule, variables)
-                _check_found_norms(rule, variables)
+        if variables:  # `init` may have been told to leave collections out.
+            _check_rules(self, variables)
         return output, variables
 
-    def apply(self: nn.Module, variables: Any, *args: Any, **kwargs: Any) -> Any:
-        with intercepting():
+    def apply(
+        self: nn.Module, variables: Mapping[str, Any], *args: object, **kwargs: object
+    ) -> Any:
+        with intercepting(), watching(_sightings(self)):
             result = base.apply(self, variables, *args, **kwargs)
-        for rule in _own_rules(self):
-            _check_globs(rule, variables)
-            _check_found_norms(rule, variables)
+        _check_rules(self, variables)
         return result
+
+    def clone(self: nn.Module, **updates: object) -> nn.Module:
+        # `bind` and a parent run a clone, and `skip_frozen` needs to learn what that one saw.
+        twin = base.clone(self, **updates)
+        is_same = not updates.keys() & _fields(self).keys() - {"name"}
+        if is_same and any(rule.request.params == "norms" for rule, _ in rules):
+            vars(twin)[_SEEN] = _sightings(self)
+        return twin
 
     def __reduce__(self: nn.Module) -> tuple[Any, ...]:
         requests = [(rule.request, prefix) for rule, prefix in rules[len(carried(base)) :]]
         return _unpickle, (base, requests, _fields(self))
 
-    overrides = (__post_init__, setup, init_with_output, apply, __reduce__)
+    overrides = (__post_init__, setup, init_with_output, apply, clone, __reduce__)
     namespace: dict[str, Any] = {name: _intercepted(f) for name, f in _methods(base).items()}
     namespace |= {function.__name__: nn.nowrap(function) for function in overrides}
     namespace |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
@@ -147,20 +164,23 @@ def _methods(cls: type) -> dict[str, Callable[..., Any]]:
 
 def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: nn.Module, /, *args: object, **kwargs: object) -> Any:
         if self.scope is not None and not _rules.anchors(self.scope):
             raise RuntimeError(
                 f"This frozen or converted {type(self).__name__} was moved into its parent's scope "
                 "by `nn.share_scope`, where its paths mean nothing. Freeze or convert the parent."
             )
-        with intercepting():
+        with intercepting(), watching(vars(self).get(_SEEN)):
             return method(self, *args, **kwargs)
 
     return nn.nowrap(wrapper)
 
 
-def _own_rules(module: nn.Module) -> list[Rule]:
-    return [rule for rule, prefix in carried(type(module)) if not prefix]
+def _check_rules(module: nn.Module, variables: Mapping[str, Any]) -> None:
+    for rule, prefix in carried(type(module)):
+        if not prefix:
+            _check_globs(rule, variables)
+            _check_found_norms(module, rule, variables)
 
 
 def _start(module: nn.Module, scope: Scope, born_bound: bool) -> None:
@@ -173,16 +193,13 @@ def _start(module: nn.Module, scope: Scope, born_bound: bool) -> None:
         for rule, prefix in carried(type(module))
         if not (rule in in_force and (prefix or is_copy))
     )
-    if isinstance(module.parent, nn.Module):
-        for anchor in added:
-            if not anchor.prefix:
-                _check_owns_fields(module, anchor.rule)
+    own = [anchor.rule for anchor in added if not anchor.prefix]
+    for rule in own if isinstance(module.parent, nn.Module) else ():
+        _check_owns_fields(module, rule)
     enrol(scope, added)
-    variables = scope.variables()
-    if not module.is_initializing() and any(variables.values()):
-        for anchor in added:
-            if not anchor.prefix and anchor.rule not in in_force:
-                _check_globs(anchor.rule, variables)
+    if not module.is_initializing() and any(scope.variables().values()):
+        for rule in (rule for rule in own if rule not in in_force):
+            _check_globs(rule, scope.variables())
     _stop_gradients(scope)
     _hand_down(module)
 
@@ -208,16 +225,11 @@ def _stop_gradients(scope: Scope) -> None:
     if not anchors or not scope.variables().get("params"):
         return
 
-    def stop(tree: Mapping[str, Any], path: Path) -> dict[str, Any]:
-        new = dict(tree)
-        for name, value in tree.items():
-            if isinstance(value, Mapping):
-                new[name] = stop(value, (*path, name))
-            elif any(anchor.selects(path, name) for anchor in anchors):
-                new[name] = jax.lax.stop_gradient(value)
-        return new
+    def stop(path: tuple[Any, ...], value: jax.Array) -> jax.Array:
+        is_frozen = any(anchor.selects(scope.path + path[:-1], path[-1]) for anchor in anchors)
+        return jax.lax.stop_gradient(value) if is_frozen else value
 
-    params = stop(scope.variables()["params"], scope.path)
+    params = path_aware_map(stop, scope.variables()["params"])
     if scope.is_mutable_collection("params"):
         for name, value in params.items():
             scope.put_variable("params", name, value)
@@ -241,7 +253,7 @@ def _collections(scope: Scope) -> Any:
 
 def _paths(variables: Mapping[str, Any], *collections: str) -> list[str]:
     trees = [variables.get(name, {}) for name in collections or variables]
-    return [paths.join(path) for tree in trees for path in _rules.flatten(tree)]
+    return [paths.join(path) for tree in trees for path in flatten_dict(tree)]
 
 
 def _check_owns_fields(module: nn.Module, rule: Rule) -> None:
@@ -261,7 +273,7 @@ def _check_globs(rule: Rule, variables: Mapping[str, Any]) -> None:
         paths.select(_paths(variables), rule.request.where, rule.request.exclude)
 
 
-def _check_found_norms(rule: Rule, variables: Mapping[str, Any]) -> None:
+def _check_found_norms(module: nn.Module, rule: Rule, variables: Mapping[str, Any]) -> None:
     """Raises if a tool had nothing to do. Only a run can show a norm that keeps no statistics."""
     request = rule.request
     if request.tool not in ("convert", "freeze"):
@@ -269,7 +281,7 @@ def _check_found_norms(rule: Rule, variables: Mapping[str, Any]) -> None:
     if any(map(rule.selects, _paths(variables, *["params"] * (request.params is True), STATS))):
         return
     names = ("scale", "bias", "mean", "var")
-    norms = [path for path, facts in rule.layers.copy().items() if facts]
+    norms = [path for path, facts in layers_seen(module, rule).copy().items() if facts]
     if not any(rule.selects(paths.join((*path, name))) for path in norms for name in names):
         wanted = "parameter or batch norm" if request.params is True else "batch norm"
         raise ValueError(

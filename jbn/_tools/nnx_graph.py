@@ -1,20 +1,16 @@
-"""Finding the variables and norms of a model by path."""
+"""Finding the variables and layers of an NNX model by path."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
 
-from jbn._weights import paths
+from jbn._tools import paths
+from jbn._tools.leaves import Key, key_names
 
 T = TypeVar("T")
-
-REWRITERS = tuple(
-    getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name)
-)
-"""Wrappers that rewrite the `nnx.Param`s of the layer inside them at each call."""
 
 
 @dataclasses.dataclass
@@ -25,13 +21,13 @@ class Graph:
     modules: dict[str, Any]
 
     @classmethod
-    def of(cls, model: Any, tool: str) -> "Graph":
+    def of(cls, model: object, tool: str) -> "Graph":
         if not isinstance(model, nnx.Pytree):
             raise TypeError(
                 f"`jbn.nnx.{tool}` takes an `nnx.Module`; got {type(model).__name__}. "
                 "The tools for linen modules are in `jbn.linen`."
             )
-        nodes = [(paths.join(keys), node) for keys, node in _walk(model, (), frozenset())]
+        nodes = [(paths.join(visit.keys), visit.node) for visit in walk(Visit(model))]
         return cls(
             {path: node for path, node in nodes if isinstance(node, nnx.Variable)},
             {path: node for path, node in nodes if isinstance(node, nnx.Module)},
@@ -89,26 +85,42 @@ def retype(module: nnx.Module, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
-def _detach(leaf: Any) -> Any:
+def _detach(leaf: object) -> object:
     # A mutable array reference would carry the copy's updates back to the original.
     return jax.new_ref(leaf[...]) if isinstance(leaf, jax.Ref) else leaf
 
 
-def _walk(node: Any, keys: tuple, above: frozenset[int]) -> Iterator[tuple[tuple, Any]]:
-    # `nnx.iter_graph` gives a tied variable only its first path, and a glob may name any.
+class Visit(NamedTuple):
+    """One way to a variable or module.
+
+    Attributes:
+        short_keys: `keys` as PyTorch would have them: without the `layers` of `nnx.Sequential`.
+        owner: The module that has the node as an attribute, and not inside a container.
+    """
+
+    node: object
+    keys: Key = ()
+    short_keys: Key = ()
+    owner: object = None
+
+
+def walk(at: Visit, above: frozenset[int] = frozenset()) -> Iterator[Visit]:
+    """Every way from a node to those in it. `nnx.iter_graph` gives a tied one only its first."""
+    node, keys, short, _ = at
     if isinstance(node, nnx.Variable):
-        yield keys, node
+        yield at
     elif isinstance(node, nnx.Pytree):
         if id(node) not in above:
-            yield keys, node
+            yield at
             for name, child in vars(node).items():
-                yield from _walk(child, (*keys, name), above | {id(node)})
-    else:
+                kept = () if name == "layers" and isinstance(node, nnx.Sequential) else (name,)
+                yield from walk(Visit(child, (*keys, name), short + kept, node), above | {id(node)})
+    elif not isinstance(node, int | float | str | None):
         for path, leaf in jax.tree.leaves_with_path(node, is_leaf=_is_node):
             if _is_node(leaf):
-                names = (jax.tree_util.keystr((key,), simple=True) for key in path)
-                yield from _walk(leaf, (*keys, *names), above)
+                names = tuple(key_names(path))
+                yield from walk(Visit(leaf, keys + names, short + names), above)
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     return isinstance(value, nnx.Variable | nnx.Pytree)

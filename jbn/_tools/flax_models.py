@@ -2,15 +2,24 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jbn._weights import paths, tensors
-from jbn._weights.tensors import COLLECTIONS, Key, Kind, LayerInfo, Weights
-from jbn._weights.trees import key_names
+from jbn._tools import paths
+from jbn._tools.leaves import (
+    COLLECTIONS,
+    Key,
+    Kind,
+    LayerInfo,
+    is_instance,
+    is_weight,
+    key_names,
+    split,
+)
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(["Linear", "LinearGeneral", "Dense", "DenseGeneral"], "linear"),
@@ -43,26 +52,13 @@ class FlaxModel:
     slots: list[Slot]
     rebuild: Callable[[list[Any]], Any]
 
-    def weights(self) -> Weights:
-        """The model as the source of a transfer."""
-        return Weights(
-            {
-                slot.key: dataclasses.replace(
-                    tensors.from_array(self.leaves[slot.index], slot.key),
-                    layer=slot.layer,
-                    identity=slot.index,
-                )
-                for slot in self.slots
-            }
-        )
-
 
 def is_nnx(value: object) -> bool:
     """Whether `value` is an NNX model."""
-    return tensors.is_instance(value, "flax.nnx", "Module")
+    return is_instance(value, "flax.nnx", "Module")
 
 
-def take_apart(model: Any, argument: str, layers: Mapping[str, Any] | None = None) -> FlaxModel:
+def take_apart(model: object, argument: str, layers: Mapping[str, Any] | None = None) -> FlaxModel:
     """Flattens an NNX model or linen variables. `argument` names it in errors."""
     if is_nnx(model):
         if layers is not None:
@@ -72,7 +68,7 @@ def take_apart(model: Any, argument: str, layers: Mapping[str, Any] | None = Non
         flat = _from_variables(model, {} if layers is None else layers)
     else:
         hint = ""
-        if tensors.is_instance(model, "flax.linen", "Module"):
+        if is_instance(model, "flax.linen", "Module"):
             hint = " A linen module holds no weights: pass the result of its `init`."
         elif hasattr(model, "params"):
             hint = " For a train state, pass {'params': ..., 'batch_stats': ...}."
@@ -85,8 +81,10 @@ def take_apart(model: Any, argument: str, layers: Mapping[str, Any] | None = Non
     return flat
 
 
-def _from_nnx(model: Any) -> FlaxModel:
+def _from_nnx(model: object) -> FlaxModel:
     from flax import nnx
+
+    from jbn._tools.nnx_graph import Visit, walk
 
     graph, state = nnx.split(model)
     keyed, structure = jax.tree_util.tree_flatten_with_path(state)
@@ -98,18 +96,19 @@ def _from_nnx(model: Any) -> FlaxModel:
     # The state has one path to a shared variable, and does not say what kind of layer owns it.
     holders: dict[Key, int] = {}
     routes: dict[int, list[tuple[Key, Key, LayerInfo]]] = {}
-    for path, short, layer, holder in _routes(model, (), (), LayerInfo(), ()):
-        holders[path] = id(holder)
-        routes.setdefault(id(holder), []).append((path, short, layer))
+    for node, path, short, owner in walk(Visit(model)):
+        if isinstance(node, nnx.Variable):
+            holders[path] = id(node)
+            routes.setdefault(id(node), []).append((path, short, _describe(owner, nnx)))
 
     slots = []
     for index, (keys, _) in enumerate(keyed):
         first = tuple(key_names(keys))
-        if first in rng_state or not _is_weight(leaves[index]):
+        if first in rng_state or not is_weight(leaves[index]):
             continue
         found = routes[holders[first]] if first in holders else [(first, first, LayerInfo())]
         for path, short, layer in found:
-            key, short_key = tensors.split(path), tensors.split(short)
+            key, short_key = split(path), split(short)
             slots.append(Slot(index, paths.join(path), key, short_key, layer))
 
     def rebuild(new: list[Any]) -> Any:
@@ -119,44 +118,17 @@ def _from_nnx(model: Any) -> FlaxModel:
     return FlaxModel(leaves, slots, rebuild)
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     """A variable may also hold a mutable reference or a Python number."""
     if isinstance(leaf, jax.Ref):
         return leaf[...]
     return np.asarray(leaf) if type(leaf) in (int, float) else leaf
 
 
-def _like(old: Any, array: Any) -> Any:
+def _like(old: object, array: jax.Array) -> object:
     if isinstance(old, jax.Ref):
         return jax.new_ref(array)
     return array.item() if type(old) in (int, float) else array
-
-
-def _routes(
-    node: Any, path: Key, short: Key, layer: LayerInfo, above: tuple[int, ...]
-) -> Iterator[tuple[Key, Key, LayerInfo, Any]]:
-    """Every way from `node` to a variable, with the layer that owns it."""
-    from flax import nnx
-
-    if isinstance(node, nnx.Variable):
-        yield path, short, layer, node
-        return
-    if isinstance(node, Mapping):
-        children, layer = node.items(), LayerInfo()
-    elif isinstance(node, list | tuple | getattr(nnx, "List", list)):
-        children, layer = enumerate(node), LayerInfo()
-    elif isinstance(node, nnx.Pytree):
-        children, layer = vars(node).items(), _describe(node, nnx)
-    else:
-        return
-    if id(node) in above:
-        return
-    for name, child in children:
-        if child is None or isinstance(child, int | float | str):
-            continue
-        skip = name == "layers" and isinstance(node, nnx.Sequential)
-        child_short = short if skip else (*short, str(name))
-        yield from _routes(child, (*path, str(name)), child_short, layer, (*above, id(node)))
 
 
 def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> FlaxModel:
@@ -165,13 +137,13 @@ def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> 
     found = []
     for index, (keys, leaf) in enumerate(keyed):
         names = key_names(keys)
-        if not _is_weight(leaf) or names[0] in _RNG_COLLECTIONS or "rngs" in names:
+        if not is_weight(leaf) or names[0] in _RNG_COLLECTIONS or "rngs" in names:
             continue
         if has_collections and len(names) == 1 and names[0] not in COLLECTIONS:
             continue  # A step or a key that is kept beside the collections.
         inner = names[1:] if has_collections and len(names) > 1 else names
         # Other collections keep their name in the key, as they do when they are the source.
-        key = tensors.split(inner if names[0] in COLLECTIONS else names)
+        key = split(inner if names[0] in COLLECTIONS else names)
         found.append((index, paths.join(inner), key))
     known = dict.fromkeys(path for _, path, _ in found)
     described = _check_layers(layers, list(known))
@@ -181,7 +153,7 @@ def _from_variables(variables: Mapping[str, Any], layers: Mapping[str, Any]) -> 
 
 def _check_layers(layers: Mapping[str, Any], known: list[str]) -> dict[str, LayerInfo]:
     if not isinstance(layers, Mapping) or not all(
-        isinstance(glob, str) and tensors.is_instance(layer, "flax.linen", "Module")
+        isinstance(glob, str) and is_instance(layer, "flax.linen", "Module")
         for glob, layer in layers.items()
     ):
         raise TypeError(
@@ -209,7 +181,7 @@ def _linen_layer(path: str, described: dict[str, LayerInfo], known: Container[st
     return LayerInfo(by_rank=True)
 
 
-def _describe(layer: Any, api: Any) -> LayerInfo:
+def _describe(layer: Any, api: ModuleType) -> LayerInfo:
     """Reads a layer of `api`, which is `flax.nnx` or `flax.linen`."""
     kind: Kind | None = next(
         (k for name, k in _KINDS.items() if isinstance(layer, getattr(api, name, ()))), None
@@ -222,7 +194,3 @@ def _describe(layer: Any, api: Any) -> LayerInfo:
         axes = layer.axis
         return LayerInfo(kind, in_rank=1 if isinstance(axes, int) else len(axes))
     return LayerInfo(kind)
-
-
-def _is_weight(leaf: Any) -> bool:
-    return tensors.is_array(leaf) and tensors.is_numeric(leaf.dtype)

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -12,6 +13,11 @@ Where: TypeAlias = str | Sequence[str] | Callable[[str], bool]
 def join(parts: Iterable[object]) -> str:
     """Writes a sequence of keys as a path."""
     return "/".join(str(part) for part in parts)
+
+
+def natural(path: str) -> list[int | str]:
+    """The key that sorts `layers/2` before `layers/10`."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
 
 
 def ancestors(path: str) -> list[str]:

@@ -11,8 +11,8 @@ import numpy as np
 from jax.core import Tracer
 
 from jbn._core.moments import Moments
-from jbn._weights import tensors
-from jbn._weights.diagnosis_report import Diagnosis, Problem, Row
+from jbn._tools import leaves
+from jbn._tools.diagnosis_report import Diagnosis, Problem, Row
 
 # A channel is stale beyond this drift, and a layer when this share of its channels is.
 _STALE_DRIFT = 0.5
@@ -74,7 +74,7 @@ def home_of(arrays: Iterable[Any]) -> frozenset[Any] | None:
     return around.most_common(1)[0][0] if around else commonest
 
 
-def is_misplaced(array: Any, home: frozenset[Any] | None) -> bool:
+def is_misplaced(array: object, home: frozenset[Any] | None) -> bool:
     """Whether the array is on the host, or held on other devices than the rest of the model."""
     if home is None:
         return False
@@ -191,13 +191,14 @@ def _to_host(name: str, array: Any) -> Any:
             f"`diagnose` reads values, and {name!r} has none: call it outside `jit`, on a model "
             "that did not come from `eval_shape`."
         )
-    array = tensors.to_host(array)
+    array = leaves.to_host(array)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _devices(array: Any) -> frozenset[Any] | None:
-    is_placed = isinstance(array, jax.Array) and not isinstance(array, Tracer)
-    return frozenset(array.sharding.device_set) if is_placed else None
+def _devices(array: object) -> frozenset[Any] | None:
+    if isinstance(array, jax.Array) and not isinstance(array, Tracer):
+        return frozenset(array.sharding.device_set)
+    return None
 
 
 def _describe(devices: frozenset[Any] | None) -> str:

@@ -12,10 +12,11 @@ import jax
 from flax.core import Scope
 from flax.linen.module import InterceptorContext
 
-from jbn._weights import paths
-from jbn.linen import _layer, _rules
+from jbn._tools import paths
+from jbn.linen._layer import forward
 from jbn.linen._pooling import Pool
-from jbn.linen._rules import STATS
+from jbn.linen._scopes import rules
+from jbn.linen._scopes.rules import STATS
 
 _STOCK_CALL = inspect.unwrap(nn.BatchNorm.__call__)
 _intercepting = contextvars.ContextVar("jbn_intercepting", default=False)
@@ -66,11 +67,11 @@ def _ruled(cls: type[Scope]) -> type[Scope]:
     return _RuledScope if cls is Scope else type(cls.__name__, (_RuledScope, cls), {})
 
 
-def enrol(scope: Scope, added: tuple[_rules.Anchor, ...] = ()) -> Scope:
+def enrol(scope: Scope, added: tuple[rules.Anchor, ...] = ()) -> Scope:
     """Makes `scope` one that follows rules, in place, and adds some."""
     if not isinstance(scope, _RuledScope):
         scope.__class__ = _ruled(type(scope))
-    _rules.add_anchors(scope, added)
+    rules.add_anchors(scope, added)
     return scope
 
 
@@ -79,7 +80,7 @@ def held_modules(module: nn.Module) -> list[nn.Module]:
     return [child for _, child in modules_in(vars(module)) if _descends(child, module)]
 
 
-def modules_in(tree: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+def modules_in(tree: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
     """Yields the modules in a container, each with the name that linen would give it."""
     if isinstance(tree, nn.Module):
         yield "_".join(keys), tree
@@ -107,10 +108,13 @@ def _is_module_or_mapping(value: object) -> bool:
 
 
 def _intercept(
-    call: Callable[..., Any], args: Any, kwargs: Any, context: InterceptorContext
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    context: InterceptorContext,
 ) -> Any:
     module = context.module
-    anchors = _rules.anchors(module.scope)
+    anchors = rules.anchors(module.scope)
     if not anchors:
         return call(*args, **kwargs)
     _enrol_lifted(module)
@@ -121,12 +125,12 @@ def _intercept(
     method = context.orig_method
     is_norm = isinstance(module, nn.BatchNorm)
     if is_norm and isinstance(method, functools.partial) and method.func is _STOCK_CALL:
-        orders = _rules.orders_for(module)
-        _rules.record_norm(module, orders)
-        run = functools.partial(_layer.forward, module) if orders.converted else call
+        orders = rules.orders_for(module)
+        rules.record(module, orders)
+        run = functools.partial(forward, module) if orders.converted else call
         return run(*args, **kwargs)
     if not is_norm:
-        _rules.record_other(module)
+        rules.record(module)
     with _pool_hidden(module) if surveying and not is_norm else contextlib.nullcontext():
         result = _call_foreign(call, args, kwargs, module)
     if is_norm and context.method_name == "__call__":
@@ -139,7 +143,7 @@ def _enrol_lifted(module: nn.Module) -> None:
     if module.scope is not None and not isinstance(module.scope, _RuledScope):
         enrol(module.scope)
         for child in held_modules(module):
-            if _rules.anchors(child.scope):
+            if rules.anchors(child.scope):
                 _enrol_lifted(child)
 
 
@@ -163,7 +167,9 @@ def _pool_hidden(module: nn.Module) -> Iterator[None]:
     module.put_variable(STATS, "mean", pool)
 
 
-def _call_foreign(call: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module) -> Any:
+def _call_foreign(
+    call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], module: nn.Module
+) -> Any:
     """Runs a layer that jbn does not compute, and raises if it writes frozen statistics."""
     before = _frozen_stats(module)
     result = call(*args, **kwargs)
@@ -178,7 +184,7 @@ def _call_foreign(call: Callable[..., Any], args: Any, kwargs: Any, module: nn.M
 
 
 def _frozen_stats(module: nn.Module) -> dict[str, Any]:
-    anchors = [a for a in _rules.anchors(module.scope) if a.rule.request.stats]
+    anchors = [a for a in rules.anchors(module.scope) if a.rule.request.stats]
     if not anchors or module.is_initializing() or not module.is_mutable_collection(STATS):
         return {}
     return {
@@ -191,8 +197,8 @@ def _frozen_stats(module: nn.Module) -> dict[str, Any]:
 
 def _check_subclass(norm: nn.BatchNorm) -> None:
     """Raises if a norm that the rules cover has run without reaching Flax's or jbn's call."""
-    orders = _rules.orders_for(norm)
-    if orders.converted and orders.survey != "diagnose" and not _rules.was_recorded(norm):
+    orders = rules.orders_for(norm)
+    if orders.converted and orders.survey != "diagnose" and not rules.was_recorded(norm):
         raise TypeError(
             f"{type(norm).__name__} at {paths.join(norm.path)!r} is a BatchNorm whose `__call__` "
             "never reaches Flax's, so jbn cannot take it over. Have it call `super().__call__`, "

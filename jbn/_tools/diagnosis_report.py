@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from jbn._weights.diagnosis_plot import plot_rows
+from jbn._text import as_columns, printable
+from jbn._tools.diagnosis_plot import plot_layers
 
 ADVICE = {
     "non_finite": (
@@ -108,19 +109,12 @@ class Diagnosis:
 
     def plot(self) -> Any:
         """Returns a matplotlib figure of each layer's variances and drift."""
-        return plot_rows(self.rows, [_name(row.path) for row in self.rows])
+        spans = [(row.min_var, row.median_var, row.max_var) for row in self.rows]
+        names, *_, kinds = zip(*map(_cells, self.rows), strict=True)
+        return plot_layers(names, spans, [row.drift for row in self.rows], kinds)
 
     def __repr__(self) -> str:
-        table = [_HEADINGS, *map(_cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(width) if i in _NUMERIC else cell.ljust(width)
-                for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
-            ).rstrip()
-            for cells in table
-        ]
-        lines += ["", self._summary()]
+        lines = [as_columns(_HEADINGS, map(_cells, self.rows), _NUMERIC), "", self._summary()]
         for kind, findings in self._by_kind():
             lines += ["", *textwrap.wrap(f"{kind}: {ADVICE[kind]}", _WIDTH)]
             for finding in findings:
@@ -174,8 +168,7 @@ class Diagnosis:
 
 
 def _name(path: str) -> str:
-    # A path can come from a file, and must not send control codes to a terminal.
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in path) or "(model)"
+    return printable(path) or "(model)"  # A path can come from a file.
 
 
 def _cells(row: Row) -> tuple[str, ...]:

@@ -7,20 +7,19 @@ transforms, and counts them in the cache key of `nn.jit`.
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 from flax.core import Scope
 
-from jbn._weights import paths
-from jbn._weights.paths import Where
-
-Path: TypeAlias = tuple[str, ...]
+from jbn._tools import paths
+from jbn._tools.paths import Where
+from jbn._tools.step import Tool
+from jbn.linen._scopes.sightings import NormFacts, Path, serials, watchers
 
 STATS = "batch_stats"
 _FLAG = "jbn"
-_serials = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,25 +34,16 @@ class Request:
     options: tuple[tuple[str, Any], ...] = ()
 
 
-class NormFacts(NamedTuple):
-    """What the variables of a norm do not tell."""
-
-    epsilon: Any
-    frozen: bool
-
-
 class Rule:
-    """A request made of one class of model, and each layer as the last run showed it."""
+    """A request made of one class of model. Equal models share it, so it never changes."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.selects = paths.matcher(request.where, request.exclude)
-        self.serial = next(_serials)
-        self.layers: dict[Path, NormFacts | None] = {}  # None: not a batch norm
+        self.serial = next(serials)
 
     def __hash__(self) -> int:
-        # `nn.jit` keeps only the hash of its key, and an address can be used twice.
-        return hash(self.serial)
+        return self.serial
 
 
 class Anchor(NamedTuple):
@@ -78,9 +68,11 @@ class _Flag:
     def __init__(self, anchors: tuple[Anchor, ...], path: Path) -> None:
         # Flax's key has no path, so a frozen block would share its trace with a twin that trains.
         self.anchors, self.path = anchors, path
+        # A trace made for another watcher would hide its layers from these.
+        self.watchers = watchers.get()
 
     def __hash__(self) -> int:
-        return hash((self.anchors, self.path))
+        return hash((self.anchors, self.path, self.watchers))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Flag) and vars(self) == vars(other)
@@ -90,6 +82,11 @@ def anchors(scope: Scope | None) -> tuple[Anchor, ...]:
     """Returns the rules in force at `scope`. A later one overrides an earlier one."""
     flag = None if scope is None else scope.get_flag(_FLAG, None)
     return () if flag is None else flag.anchors
+
+
+def anchors_at(module: nn.Module) -> tuple[Anchor, ...]:
+    """Returns the rules in force at a bound module."""
+    return anchors(module.scope)
 
 
 def add_anchors(scope: Scope, added: Iterable[Anchor] = ()) -> None:
@@ -107,7 +104,7 @@ class Orders:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen_params: set[str] = dataclasses.field(default_factory=set)
     frozen_stats: bool = False
-    survey: str | None = None  # "recalibrate" or "diagnose"
+    survey: Tool | None = None
 
 
 def orders_for(norm: nn.BatchNorm) -> Orders:
@@ -129,29 +126,16 @@ def orders_for(norm: nn.BatchNorm) -> Orders:
     return orders
 
 
-def record_norm(norm: nn.BatchNorm, orders: Orders) -> None:
-    """Tells the rules in force that a norm is running, through Flax's call or jbn's."""
-    facts = NormFacts(orders.options.get("epsilon", norm.epsilon), orders.frozen_stats)
-    for anchor in anchors(norm.scope):
-        anchor.rule.layers[anchor.locate(norm.path)] = facts
-    object.__setattr__(norm, "_jbn_recorded", True)
-
-
-def record_other(module: nn.Module) -> None:
-    """Tells the rules in force that a layer that is no batch norm is running."""
-    for anchor in anchors(module.scope):
-        anchor.rule.layers[anchor.locate(module.path)] = None
+def record(module: nn.Module, orders: Orders | None = None) -> None:
+    """Tells the watchers that a layer is running: with `orders`, as a batch norm."""
+    facts = None
+    if orders and isinstance(module, nn.BatchNorm):
+        facts = NormFacts(orders.options.get("epsilon", module.epsilon), orders.frozen_stats)
+        object.__setattr__(module, "_jbn_recorded", True)
+    for sightings, anchor in itertools.product(watchers.get(), anchors(module.scope)):
+        sightings.layers[anchor.rule][anchor.locate(module.path)] = facts
 
 
 def was_recorded(norm: nn.BatchNorm) -> bool:
-    """Whether `record_norm` has seen this instance."""
+    """Whether `record` has seen this instance as a batch norm."""
     return "_jbn_recorded" in vars(norm)
-
-
-def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:
-    """Returns the variables of one collection by path. A box of metadata is one variable."""
-    flat = {}
-    for name, value in tree.items():
-        path = (*prefix, name)
-        flat |= flatten(value, path) if isinstance(value, Mapping) else {path: value}
-    return flat

@@ -1,0 +1,82 @@
+"""What differs between the NNX of Flax 0.11 and that of 0.12."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+_Class = TypeVar("_Class", bound=type)
+
+_HAS_ACCESSORS = hasattr(nnx.Variable, "get_value")  # 0.11 has only `.value`.
+NORM_DEFAULTS = {
+    k: p.default for k, p in inspect.signature(nnx.BatchNorm.__init__).parameters.items()
+}
+NORM_CASTS_STATISTICS = "promote_dtype" in NORM_DEFAULTS
+"""Since 0.12, the layer promotes its statistics together with its input."""
+
+ModuleList: Callable[[list[Any]], Any] = getattr(nnx, "List", list)
+REWRITERS = tuple(getattr(nnx, n) for n in ("WeightNorm", "SpectralNorm") if hasattr(nnx, n))
+"""Wrappers that rewrite the `nnx.Param`s of the layer inside them at each call."""
+
+
+def newer_keywords(**given: object) -> dict[str, Any]:
+    """Those of the keywords that 0.12 added to `nnx.BatchNorm` that are in use."""
+    return {name: value for name, value in given.items() if value not in ({}, dtypes.promote_dtype)}
+
+
+def has_custom_promotion(module: nnx.Module) -> bool:
+    """Whether the layer was given a `promote_dtype` of its own."""
+    return getattr(module, "promote_dtype", dtypes.promote_dtype) is not dtypes.promote_dtype
+
+
+def read(variable: nnx.Variable | None) -> Any:
+    """Returns the variable's value, or `None` for an absent variable."""
+    if variable is None:
+        return None
+    return variable.get_value() if _HAS_ACCESSORS else variable.value
+
+
+def write(variable: nnx.Variable, value: object) -> None:
+    """Replaces the value. `variable[...] = value` would force the old dtype and sharding on it."""
+    if _HAS_ACCESSORS:
+        variable.set_value(value)
+    else:
+        variable.value = value
+
+
+def set_metadata(variable: nnx.Variable, name: str, value: object) -> None:
+    """Sets one entry of the variable's metadata, or removes it if `value` is None."""
+    if value is None:
+        (variable.del_metadata if _HAS_ACCESSORS else variable.__delattr__)(name)
+    else:
+        (variable.set_metadata if _HAS_ACCESSORS else variable.__setattr__)(name, value)
+
+
+def read_through(hook: Callable[[Any], Any]) -> Callable[[_Class], _Class]:
+    """Decorates a class of variable, so that each read of its value passes through `hook`."""
+    base: Any = nnx.Variable
+
+    def decorate(cls: Any) -> Any:
+        if _HAS_ACCESSORS:
+            cls.get_value = lambda self, **kwargs: hook(base.get_value(self, **kwargs))
+        else:
+            cls.value = property(lambda self: hook(base.value.__get__(self)), base.value.fset)
+        return cls
+
+    return decorate
+
+
+@contextlib.contextmanager
+def temporary_variables(module: nnx.Module, names: tuple[str, ...]) -> Iterator[None]:
+    """Deletes the variables of these names when the block ends."""
+    # 0.11 keeps the names of deleted variables in a set, which an outer scan would notice.
+    registers = {k: v for k, v in vars(module).items() if isinstance(v, frozenset)}
+    try:
+        yield
+    finally:
+        for name in vars(module).keys() & names:
+            delattr(module, name)
+        vars(module).update(registers)

@@ -1,0 +1,1 @@
+"""Checkpoint files: one reader for each format, and their table."""

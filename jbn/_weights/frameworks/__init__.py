@@ -1,0 +1,1 @@
+"""Live models: one file for each framework's conventions, and their table."""
