@@ -50,8 +50,8 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python jbn
 
-environments: .venv/with-test .venv/with-lint .venv/with-notebooks .venv/with-peers \
-	.venv-traffic/ready .venv-oldest/ready .venv-newest/ready
+# What shares `.venv` must be installed before targets run side by side.
+environments: .venv/with-test .venv/with-lint .venv/with-notebooks .venv/with-peers
 
 # uv installs in a tenth of pip's time.
 .venv/ready:

@@ -19,7 +19,11 @@ EVERY = [*NAMED, None]
 
 def thinned(chosen, values):
     """Parameters for `values`, of which those that are not chosen are left to `make test-all`."""
-    return [v if v in chosen else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
+    rows = {value: value if isinstance(value, tuple) else (value,) for value in values}
+    return [
+        pytest.param(*row, marks=[] if v in chosen else pytest.mark.exhaustive)
+        for v, row in rows.items()
+    ]
 
 
 def pairwise(*axes, where=lambda *case: True):
@@ -30,7 +34,7 @@ def pairwise(*axes, where=lambda *case: True):
     while missing:
         chosen.add(best := max(grid, key=lambda case: len(pairs[case] & missing)))
         missing -= pairs[best]
-    return [pytest.param(*c, marks=[] if c in chosen else pytest.mark.exhaustive) for c in grid]
+    return thinned(chosen, grid)
 
 
 def flops(function, *args):

@@ -57,6 +57,7 @@ def test_the_first_one_runs_on_colabs_versions_from_an_uploaded_zip(tmp_path):
     colab = content / "google/colab"
     colab.mkdir(parents=True)
     (colab / "files.py").write_text(UPLOAD)
+    (colab / "output.py").touch()  # JAX imports it wherever it finds `google.colab`.
     with zipfile.ZipFile(colab / "chosen.zip", "w") as archive:
         for name in ("pyproject.toml", "README.md", "LICENSE", "jbn/py.typed", "jbn/**/*.py"):
             for file in ROOT.glob(name):

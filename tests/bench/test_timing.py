@@ -70,6 +70,7 @@ def test_only_a_networks_gradients_on_an_accelerator_get_room_for_tf32():
         assert agreement.excess(case, got, [one, one], platform) == pytest.approx(0.12)
 
 
+@pytest.mark.slow
 def test_a_small_layer_gets_more_data_than_a_cache_holds_and_long_launches():
     layer = Layer((256, 7, 7, 512), "bfloat16")
     work = timing.workload(layer, "gpu")
@@ -81,8 +82,8 @@ def test_a_small_layer_gets_more_data_than_a_cache_holds_and_long_launches():
 @pytest.mark.parametrize(
     "case",
     [
-        Layer((64, 9, 9, 32), residual=True),
-        Layer((64, 80, 50), "bfloat16", axis=1),
+        pytest.param(Layer((64, 9, 9, 32), residual=True), marks=pytest.mark.exhaustive),
+        pytest.param(Layer((64, 80, 50), "bfloat16", axis=1), marks=pytest.mark.exhaustive),
         Layer((8, 503, 61), "float16", residual=True),
         pytest.param(Network(MODES[2], 4, 64, "float32"), marks=pytest.mark.exhaustive),
     ],

@@ -1,6 +1,7 @@
 """Bytes moved by programs compiled for an H100. The counts are deterministic."""
 
 import functools
+import itertools
 import json
 
 import jax
@@ -13,7 +14,7 @@ from jbn._bench import layers, programs, targets, traffic
 from jbn._bench.layers import Layer
 from jbn._bench.networks import Network
 from jbn._cli.main import main
-from tests.support import operations, pairwise, thinned
+from tests.support import operations, thinned
 
 pytestmark = pytest.mark.traffic
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -48,7 +49,18 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize(("shape", "ending", "dtype"), pairwise(SHAPES, ENDINGS, DTYPES), ids=str)
+# Each shape meets both dtypes, and the endings take turns.
+TURNS = [
+    (*case, ending)
+    for case, ending in zip(itertools.product(SHAPES, DTYPES), itertools.cycle([*ENDINGS, "relu"]))
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "ending"),
+    thinned(TURNS, itertools.product(SHAPES, DTYPES, ENDINGS)),
+    ids=str,
+)
 def test_a_layer_is_at_the_floor(shape, ending, dtype):
     activation, residual = ENDINGS[ending]
     slack = 1.10 if shape[1:3] == (7, 7) else 1.05
@@ -93,7 +105,8 @@ def _resnet50(mode, candidate):
 @pytest.mark.parametrize(
     ("mode", "moved", "memory"),
     [
-        ("all trainable", 0.93, {"jbn": 0.97, "jbn-functions": 0.99}),
+        ("all trainable", 0.93, {"jbn-functions": 0.99}),
+        pytest.param("all trainable", 0.93, {"jbn": 0.97}, marks=EXHAUSTIVE),
         pytest.param(
             "statistics fixed", 0.82, {"jbn": 0.6, "jbn-functions": 0.6}, marks=EXHAUSTIVE
         ),
@@ -114,6 +127,7 @@ def test_recomputing_saves_memory():
     assert ours.memory_bytes <= 0.6 * flax.memory_bytes
 
 
+@EXHAUSTIVE
 def test_ten_times_the_batch_costs_ten_times_as_much():
     usual, large = (row(Layer((n, 56, 56, 64), "bfloat16", residual=True)) for n in (256, 2560))
     assert large.moved_bytes <= 10.1 * usual.moved_bytes
@@ -126,7 +140,7 @@ def test_other_cards(target):
 
 
 @pytest.mark.parametrize("shape", [(256, 56, 56, 64), (256, 7, 7, 512), (8192, 1024)], ids=str)
-@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("residual", thinned([True], [False, True]))
 def test_eight_gpus_gather_nothing(shape, residual):
     layer = Layer(shape, "bfloat16", residual=residual)
     mesh = Mesh(targets.devices("h100", 8), ("a",))

@@ -29,19 +29,19 @@ def test_shapes_and_dtypes(case, dtype, implementation):
         check(*problem(dtype=dtype, implementation=implementation, **SHAPES[case]))
 
 
-@pytest.mark.parametrize("implementation", support.thinned(["gpu", "portable"], NAMED))
+@pytest.mark.parametrize("implementation", support.thinned(["gpu"], NAMED))
 @pytest.mark.parametrize("case", OPTIONS)
 def test_options(case, implementation):
     check(*problem(implementation=implementation, **OPTIONS[case]))
 
 
-@pytest.mark.parametrize("case", SHAPES)
+@pytest.mark.parametrize("case", support.thinned(["rank 4, blocks", "every option"], SHAPES))
 def test_the_default_implementation(case):
     check(*problem(**SHAPES[case]))
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", support.thinned(["float32", "bfloat16"], TOLERANCE))
+@pytest.mark.parametrize("dtype", support.thinned(["bfloat16"], TOLERANCE))
 def test_rank_one(dtype, implementation):
     with support.precision_for(dtype):
         check(*problem((7,), dtype, training=False, implementation=implementation))

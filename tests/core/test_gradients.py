@@ -16,8 +16,12 @@ from tests.support import EVERY, NAMED
 SUBSETS = [s for n in range(1, 5) for s in itertools.combinations(DIFFERENTIABLE, n)]
 
 
-@pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("training", "implementation"),
+    support.thinned(
+        [(True, "gpu"), (False, "portable")], list(itertools.product([True, False], NAMED))
+    ),
+)
 def test_every_subset(training, implementation):
     arrays, options = problem(
         (5, 8), training=training, residual=True, activation="relu", implementation=implementation

@@ -10,13 +10,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jbn
-from tests.support import NAMED, column, same_bits, state_of
+from tests.support import NAMED, column, same_bits, state_of, thinned
 
 X, W = column(1, 2, 3, 6), column(1, -2, 0.5, 3)
 ONE, ZERO = jnp.ones(1), jnp.zeros(1)
 
 
-@pytest.fixture(params=NAMED)
+@pytest.fixture(params=thinned(["gpu", "portable"], NAMED))
 def norm(request):
     return functools.partial(
         jbn.batch_norm, training=True, momentum=0.9, implementation=request.param

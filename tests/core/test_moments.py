@@ -39,6 +39,7 @@ def layouts(draw):
     return tuple(shape), axis, draw(st.sampled_from([None, tuple(mask)]))
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(layouts(), st.sampled_from(support.NAMED))
 def test_any_axes_and_mask(layout, implementation):

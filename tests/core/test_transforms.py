@@ -79,6 +79,7 @@ def test_eval_shape(fused):
     chex.assert_trees_all_equal_shapes_and_dtypes(shapes["count"], arrays["state"].count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("rest", "extra"), [((8,), {}), ((100, 3), {"ghost_size": 2}), ((10, 10, 8), {"masked": True})]
@@ -101,6 +102,7 @@ def test_export_with_a_symbolic_batch(rest, extra, implementation):
     assert_matches_reference(exported.call(arrays), arrays, options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_second_order_against_finite_differences(implementation):
     with support.precision_for("float64"):
@@ -163,6 +165,7 @@ def test_complex_input():
     assert (state.mean.dtype, state.var.dtype) == (np.complex64, np.float32)
 
 
+@pytest.mark.slow
 def test_eight_threads_train_at_once():
     def train(seed):
         rng, scale, state = np.random.default_rng(seed), jnp.ones(4), jbn.init_state(4)

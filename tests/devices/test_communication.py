@@ -14,7 +14,7 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
 ROWS = re.findall(r"^\| (\d+) \| ([\d,]+) \| ([\d,]+) \| measured \|$", MANUAL, re.M)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("devices", [2, 4, 8])
 def test_the_measured_rows(devices):
     arrays, options = problem((64, 10, 10, 256))

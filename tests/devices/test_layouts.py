@@ -82,6 +82,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", support.thinned(["gpu"], EVERY))
 @pytest.mark.parametrize(("mode", "shape", "mesh_shape", "spec", "extra"), CASES)
 def test_collectives(mode, shape, mesh_shape, spec, extra, implementation):

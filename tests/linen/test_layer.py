@@ -23,6 +23,7 @@ from tests.support import thinned
 IMAGES = normal(4, 3, 2, 5)
 RANDOM = {"scale_init": nn.initializers.normal(1.0), "bias_init": nn.initializers.normal(1.0)}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def test_same_name_arguments_and_defaults():
@@ -65,13 +66,13 @@ def everything_about(cls, options, x, call):
         slow({"axis": (3, 1), "momentum": 0.5, "epsilon": 0.1}, IMAGES, {}),
         ({}, BATCH, {}),
         slow({"use_scale": False}, IMAGES, {"mask": normal(4, 3, 1, 1) > 0}),
-        slow({}, IMAGES, {}),
-        slow({"axis": 1}, IMAGES, {}),
-        slow({"axis": [-1, 2]}, IMAGES, {}),
-        slow({"axis": 0}, IMAGES, {}),
-        slow({"use_bias": False}, IMAGES, {}),
-        slow({"use_bias": False, "use_scale": False}, IMAGES, {}),
-        slow({"use_fast_variance": False}, IMAGES, {}),
+        exhaustive({}, IMAGES, {}),
+        exhaustive({"axis": 1}, IMAGES, {}),
+        exhaustive({"axis": [-1, 2]}, IMAGES, {}),
+        exhaustive({"axis": 0}, IMAGES, {}),
+        exhaustive({"use_bias": False}, IMAGES, {}),
+        exhaustive({"use_bias": False, "use_scale": False}, IMAGES, {}),
+        exhaustive({"use_fast_variance": False}, IMAGES, {}),
         slow({"force_float32_reductions": False}, IMAGES, {}),
         slow({}, IMAGES, {"mask": (normal(4, 3, 2, 5, seed=1) > 0).astype(np.float32)}),
         slow({}, IMAGES + 1j * normal(4, 3, 2, 5, seed=1), {}),
@@ -79,7 +80,7 @@ def everything_about(cls, options, x, call):
         slow({}, IMAGES.astype(jnp.bfloat16), {}),
         slow({"use_bias": False, "use_scale": False}, IMAGES.astype(jnp.float16), {}),
         slow({"dtype": jnp.bfloat16}, IMAGES, {}),
-        slow({"param_dtype": jnp.bfloat16}, IMAGES, {}),
+        exhaustive({"param_dtype": jnp.bfloat16}, IMAGES, {}),
         slow({"param_dtype": jnp.bfloat16}, IMAGES.astype(jnp.bfloat16), {}),
     ],
 )
@@ -213,7 +214,9 @@ def losses(dtype, implementation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("implementation", thinned(["gpu"], table.IMPLEMENTATIONS))
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 5e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(jnp.float32, 1e-4), exhaustive(jnp.bfloat16, 5e-2)]
+)
 def test_200_steps_give_flaxs_losses(dtype, tolerance, implementation):
     expected = losses(dtype, None)
     assert expected[-20:].mean() < expected[0] / 5
@@ -242,7 +245,7 @@ def test_large_mean():
     np.testing.assert_allclose(y, x - 10000, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 1e-3)])
 def test_wide_values(dtype, tolerance):
     rng = np.random.default_rng(0)

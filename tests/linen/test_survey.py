@@ -182,7 +182,7 @@ def test_errors_leave_the_variables_and_the_model_as_they_were():
     np.testing.assert_array_equal(model.apply(variables, BATCH), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_restores_the_accuracy_that_a_slow_momentum_loses():
     from sklearn.datasets import load_digits
 

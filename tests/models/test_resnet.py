@@ -54,6 +54,7 @@ def test_torchvisions_sizes_and_paths(make, parameters):
     assert {"layer1/0/conv1/kernel", "layer2/0/downsample/1/scale", "fc/bias"} <= set(leaves)
 
 
+@pytest.mark.slow
 def test_weights_load_in_eval_mode_and_another_width_gets_a_fresh_head(file, tensors):
     same, other = (jbn.models.resnet18(n, weights=file, rngs=nnx.Rngs(0)) for n in (7, 3))
     np.testing.assert_array_equal(same.fc.kernel[...], tensors["fc.weight"].T)
@@ -90,6 +91,7 @@ def test_bad_arguments():
         abstract(jbn.models.resnet18)(IMAGES.transpose(0, 3, 1, 2))
 
 
+@pytest.mark.slow
 def test_a_frozen_prefix_has_no_backward_pass():
     model = abstract(jbn.models.resnet18)
     jbn.nnx.freeze(model, EARLY)

@@ -39,7 +39,7 @@ def test_large_mean():
     close((layer(10000 + signs), layer.var[...]), (signs, 1))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 1e-3)])
 def test_wide_values(dtype, tolerance):
     shape, axes = (32, 56, 56, 64), (0, 1, 2)

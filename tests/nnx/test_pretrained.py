@@ -16,7 +16,8 @@ def resnet():
     return jbn.models.resnet18(weights="timm/resnet18.a1_in1k", rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("size", [32, pytest.param(224, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [32, 224])
 def test_folding_keeps_the_logits_and_leaves_no_norm(resnet, size):
     x = jax.random.normal(jax.random.key(0), (2, size, size, 3))
     result = jbn.nnx.folded(resnet, x)

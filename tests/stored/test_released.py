@@ -64,6 +64,7 @@ def test_reports(folder):
     assert unpickle(folder, "report") == jbn.transfer(NnxNet(), NnxNet())[1]
 
 
+@pytest.mark.slow
 def test_every_name_that_a_pickle_can_hold_loads_in_a_new_process(folder):
     code = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
     assert int(subprocess.check_output([sys.executable, "-c", code, folder / "names.pickle"])) == 45
@@ -75,6 +76,7 @@ def test_new_pickles_name_public_modules():
             assert b"._" not in pickle.dumps(getattr(package, name)), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["msgpack", "orbax"])
 def test_checkpoints(folder, kind):
     model = NnxNet()

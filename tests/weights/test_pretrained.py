@@ -71,6 +71,7 @@ def test_timm_there_and_back(depth):
     np.testing.assert_array_equal(torch_logits(depth, jbn.to_torch(model)), expected)
 
 
+@pytest.mark.exhaustive
 def test_microsoft_through_rename():
     name = "microsoft/resnet-50"
     model, _ = jbn.transfer(resolve_weights(name), abstract_resnet50(), rename=FROM_TRANSFORMERS)
@@ -78,6 +79,7 @@ def test_microsoft_through_rename():
     assert_logits(model, torch_logits(50, tensors))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("where", [["conv1", "bn1", "layer*"], lambda p: not p.startswith("fc")])
 def test_the_backbone_of_detr(where):
     name, prefix = "facebook/detr-resnet-50", "model.backbone.conv_encoder.model."

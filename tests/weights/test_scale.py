@@ -17,7 +17,12 @@ pytestmark = pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
 @pytest.mark.parametrize("dtype", thinned(["float16"], ["float32", "float16"]))
 @pytest.mark.parametrize(
-    "extension", [".safetensors", ".npz", ".msgpack", pytest.param(".pt", marks=pytest.mark.peers)]
+    "extension",
+    [
+        ".safetensors",
+        *thinned([], [".npz", ".msgpack"]),
+        pytest.param(".pt", marks=pytest.mark.peers),
+    ],
 )
 def test_peak_memory(tmp_path, extension, dtype):
     if extension == ".pt":
