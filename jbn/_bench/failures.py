@@ -11,3 +11,8 @@ def describe(error: Exception) -> str:
     if isinstance(error, MemoryError) or any(sign in text.lower() for sign in signs):
         return OUT_OF_MEMORY
     return f"failed: {type(error).__name__}: " + text.partition("\n")[0][:200]
+
+
+def spoils_the_device(problem: str | None) -> bool:
+    """A CUDA error lasts, and a full allocator gives nothing back, until the process ends."""
+    return any(sign in (problem or "") for sign in (OUT_OF_MEMORY, "CUDA"))

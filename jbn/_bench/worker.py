@@ -103,7 +103,7 @@ class Worker:
         """Yields the case's rows. After a crash, it goes on without the candidate that crashed."""
         done: set[tuple[str, str]] = set()
         while True:
-            busy = BOTH_WAYS, _EVERY_CANDIDATE
+            busy, spoiled = (BOTH_WAYS, _EVERY_CANDIDATE), False
             try:
                 self._pipe.send((case, repeats, skip, self.deadline))
                 while (message := self._receive()) is not None:
@@ -114,6 +114,10 @@ class Worker:
                         if (key := (message.direction, message.candidate)) not in done:
                             done.add(key)
                             yield message
+                        spoiled |= failures.spoils_the_device(message.problem)
+                if spoiled:
+                    self.stop()
+                    self.start()
                 return
             except (EOFError, ConnectionError):
                 self.process.join()

@@ -117,14 +117,17 @@ def diagnose(model: Adapter, inputs: tuple[object, ...] | None) -> Diagnosis:
     arrays, seen = model.arrays(), {}
     if inputs is not None:
         carried, fixed, run, pools = model.survey("diagnose")
-        home = home_of([*arrays, *jax.tree.leaves(inputs)])
-
-        def set_free(leaf: Array) -> Array:
-            # The run must survive the faults that it is there to report.
-            stray = is_committed(leaf) and is_misplaced(leaf, home) and leaves.is_weight(leaf)
-            return jnp.asarray(leaves.to_host(leaf)) if stray else leaf
-
-        given = jax.tree.map(set_free, (carried, fixed, *inputs))
+        given = _together((carried, fixed, *inputs))
         seen = {path: pool.moments for path, pool in pools(run(*given)).items()}
     norms = sorted(model.norms(), key=lambda norm: paths.natural(norm.path))
     return diagnose_layers([dataclasses.replace(n, batch=seen.get(n.path)) for n in norms], arrays)
+
+
+def _together(tree: tuple[object, ...]) -> tuple[object, ...]:
+    """Sets free what is held on other devices: the run must survive the faults that it reports."""
+    held = list(filter(is_committed, jax.tree.leaves(tree)))
+    home = home_of(held)
+    strays = {id(leaf) for leaf in held if leaves.is_weight(leaf) and is_misplaced(leaf, home)}
+    if not strays:
+        return tree
+    return jax.tree.map(lambda x: jnp.asarray(leaves.to_host(x)) if id(x) in strays else x, tree)

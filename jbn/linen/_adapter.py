@@ -34,6 +34,7 @@ class LinenAdapter:
                 f"`{tool}` found no running statistics in `variables`: pass all that `model.init` "
                 "returned, with its `batch_stats`, for a model that has batch norms."
             )
+        self.empty_pools = accumulate(variables[STATS])
         self.params: dict[Any, Any] = flatten_dict(plain.get("params", {}))
         self.kwargs: dict[str, Any] = kwargs | {
             "mutable": union_filters(kwargs.get("mutable", False), STATS)
@@ -76,4 +77,4 @@ class LinenAdapter:
             found = {path: norm["mean"] for path, norm in statistics_by_path(stats).items()}
             return {paths.join(p): Pooled(pool.moments, pool.pending) for p, pool in found.items()}
 
-        return Survey(accumulate(self.variables[STATS]), self.variables, run, pools)
+        return Survey(self.empty_pools, self.variables, run, pools)

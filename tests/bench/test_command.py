@@ -155,3 +155,16 @@ def test_no_escape_code_in_a_file_is_printed(tmp_path, capsys):
 def test_refusals(args, message, capsys):
     assert main(["bench", *args]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+def test_data_that_does_not_fit_becomes_a_row_and_the_next_case_gets_a_new_process():
+    worker = Worker(None)
+    try:
+        worker.start()
+        first = worker.process.pid
+        (row,) = worker.measure(Layer((2**31 - 1, 2**14)), 1, frozenset())
+        assert (row.candidate, row.problem) == ("all", "out of memory")
+        assert worker.process.pid != first and worker.process.is_alive()
+    finally:
+        worker.stop()

@@ -150,3 +150,13 @@ def test_53_layers_stay_readable():
     pyplot.close(figure)
     assert len(boxes) == 53
     assert all(box.count_overlaps(boxes) == 1 and box.x0 >= 0 for box in boxes)
+
+
+def test_the_model_gets_its_inputs_as_they_were_given():
+    class Joined(nnx.Sequential):
+        def __call__(self, parts):
+            return super().__call__(jnp.concatenate(list(parts.values()), axis=1))
+
+    model, parts = Joined(norm(4, momentum=0.0)), {"z": BATCH[:, :2], "a": BATCH[:, 2:] + 50}
+    model(parts)
+    assert not found(model, parts)
