@@ -17,5 +17,6 @@ def check_flax(module: str) -> None:
         raise ImportError(
             f"flax {metadata.version('flax')} cannot be imported beside jax {jax.__version__}. "
             f"Run `pip install --upgrade flax jax=={jax.__version__}`, which keeps your JAX, and "
-            f"restart Python. Importing {module} raised {type(error).__name__}: {reason}"
+            "restart Python. If Flax is the newest already, install an older JAX. "
+            f"Importing {module} raised {type(error).__name__}: {reason}"
         ) from error
