@@ -5,11 +5,14 @@ import typing as _typing
 
 from jbn._compat.pickles import publish as _publish
 from jbn._core.batch_norm import DegenerateBatchWarning, batch_norm
+from jbn._core.bias_activation import bias_activation
 from jbn._core.fold import fold
 from jbn._core.moments import Moments, merge_moments, moments
 from jbn._core.placement import PlacementError, assert_placement
 from jbn._core.recompute import keep_norm_inputs
 from jbn._core.state import State, init_state, sync_state, update_state
+from jbn._fusion.fuse import fuse
+from jbn._fusion.report import FusionReport
 from jbn._tools.diagnosis_report import Diagnosis
 from jbn._version import __version__ as __version__
 from jbn._weights.export import to_torch
@@ -25,6 +28,7 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "DegenerateBatchWarning",
     "Diagnosis",
+    "FusionReport",
     "Moments",
     "PlacementError",
     "State",
@@ -32,7 +36,9 @@ __all__ = [
     "TransferReport",
     "assert_placement",
     "batch_norm",
+    "bias_activation",
     "fold",
+    "fuse",
     "init_state",
     "keep_norm_inputs",
     "merge_moments",

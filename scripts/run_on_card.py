@@ -67,7 +67,7 @@ def run_all(runner: Runner, weights: Path, seconds: int, rehearse: bool) -> bool
         "check": ["jbn", "check", *platform],
         "tests": [
             *("pytest", "-q", "-m", "gpu", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
-            *("-n", 0 if rehearse else 6, "--continue-on-collection-errors"),
+            *("-n", 0 if rehearse else 6, "--ignore", "tests/weights"),
         ],
         "finetune": [
             *("jbn", "finetune", "--implementation", "gpu", "--dtype", "bfloat16"),

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
@@ -21,9 +20,3 @@ def make_varying(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
         return x
     ops: Any = lax
     return ops.pcast(x, missing, to="varying") if hasattr(ops, "pcast") else ops.pvary(x, missing)
-
-
-def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
-    """The jaxprs that an equation calls. Whether they come closed depends on the version."""
-    values = (v for p in eqn.params.values() for v in (p if isinstance(p, tuple | list) else [p]))
-    return [getattr(value, "jaxpr", value) for value in values if hasattr(value, "eqns")]

@@ -6,13 +6,15 @@ from typing import NamedTuple, TypeVar, cast
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jbn._core import checks, meshes
+from jbn._core import checks, marks, meshes
+from jbn._core.activation import ActivationLike, split_activation
 from jbn._core.collectives import AxisName, Groups, find_peers
-from jbn._core.normalize import Inputs, Plan, normalize
+from jbn._core.normalize import Inputs, Outputs, Plan
 from jbn._core.placement import check_together
 from jbn._core.rules import Affine
 from jbn._core.state import State, checked_state, checked_weights
 from jbn._kernels import table
+from jbn._kernels.activations import Function
 
 _MaybeState = TypeVar("_MaybeState", bound=State | None)
 
@@ -42,7 +44,7 @@ class Options(NamedTuple):
     unbiased: bool
     axis_name: AxisName
     axis_index_groups: Groups
-    activation: str | None
+    activation: ActivationLike
     ghost_size: int | None
     renorm: tuple[checks.Scalar, checks.Scalar] | None
     dtype: DTypeLike | None
@@ -64,7 +66,7 @@ def batch_norm(
     axis_name: AxisName = None,
     axis_index_groups: Groups = None,
     residual: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     ghost_size: int | None = None,
     renorm: tuple[checks.Scalar, checks.Scalar] | None = None,
     dtype: DTypeLike | None = None,
@@ -95,7 +97,8 @@ def batch_norm(
         axis_name: An axis of `vmap`, `pmap` or `shard_map` to pool statistics over, or a tuple.
         axis_index_groups: Lists of indices along `axis_name` that pool among themselves.
         residual: An array with the shape of `x`, added before the activation.
-        activation: None, `"relu"`, `"relu6"` or `"silu"`.
+        activation: None, the name of an elementwise function in `jax.nn`, or an elementwise
+            callable.
         ghost_size: Normalize contiguous groups of this many examples (axis 0) separately. It must
             divide the per-device batch. `state` is updated once, from the whole batch.
         renorm: `(r_max, d_max)`, the limits of batch renormalization. May be traced.
@@ -121,13 +124,13 @@ def batch_norm(
         training, axis, momentum, epsilon, unbiased, axis_name, axis_index_groups, activation,
         ghost_size, renorm, dtype, implementation,
     )  # fmt: skip
-    y, new = run(Arguments(x, scale, bias, state, mask, residual), options, warn=True)
+    y, new, _ = run(Arguments(x, scale, bias, state, mask, residual), options, warn=True)
     return y, cast(_MaybeState, new)
 
 
-def run(given: Arguments, options: Options, *, warn: bool) -> tuple[Array, State | None]:
+def run(given: Arguments, options: Options, *, warn: bool, report: bool = False) -> Outputs:
     """`batch_norm`. A pass that only makes variables or looks for faults does not `warn`."""
-    plan, inputs = _checked(given, options)
+    plan, inputs, afterwards = _checked(given, options)
     if warn and not plan.output.fixed and _has_one_value(plan, inputs.x):
         warnings.warn(
             f"`x` has shape {inputs.x.shape}, which leaves one value per channel in each batch"
@@ -137,8 +140,8 @@ def run(given: Arguments, options: Options, *, warn: bool) -> tuple[Array, State
             DegenerateBatchWarning,
             stacklevel=3,
         )
-    y, state = normalize(plan, inputs)
-    return y, state if plan.updates else given.state
+    y, state, batch = marks.norm(plan._replace(reports=report and plan.updates), inputs)
+    return Outputs(afterwards(y), state if plan.updates else given.state, batch)
 
 
 def _has_one_value(plan: Plan, x: Array) -> bool:
@@ -148,7 +151,7 @@ def _has_one_value(plan: Plan, x: Array) -> bool:
     return layout.count(x.shape) * (plan.peers.smallest_group if plan.peers else 1) == 1
 
 
-def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs]:
+def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs, Function]:
     check_together(**given._asdict())
     training = checks.flag("training", options.training)
     x = checks.tensor("x", given.x)
@@ -190,11 +193,14 @@ def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs]:
     ghost_size = checks.ghost_size(options.ghost_size)
     if ghost_size and not fixed:
         _check_ghost_batches(ghost_size, x, features)
+    activation, first_dtype, afterwards = split_activation(
+        options.activation, x.shape, dtype, out_dtype
+    )
     output = Affine(
         table.select(options.implementation, dtype),
         meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features)),
-        checks.activation(options.activation, dtype),
-        out_dtype,
+        activation,
+        first_dtype,
         fixed,
     )
     plan = Plan(
@@ -207,7 +213,7 @@ def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs]:
         updates=training and state is not None,
         unbiased=checks.flag("unbiased", options.unbiased),
     )
-    return plan, inputs
+    return plan, inputs, afterwards
 
 
 def _check_ghost_batches(size: int, x: Array, features: tuple[int, ...]) -> None:

@@ -13,8 +13,6 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jbn._kernels.activations import ACTIVATIONS, Activation
-
 Axes = int | Sequence[int]
 Scalar = float | Array | np.ndarray | np.number
 
@@ -201,22 +199,6 @@ def renorm(value: Any) -> tuple[Any, Any] | None:
         scalar("renorm[0]", value[0], 1, math.inf, "r_max, a number from 1 up"),
         scalar("renorm[1]", value[1], 0, math.inf, "d_max, a number from 0 up"),
     )
-
-
-def activation(value: object, dtype: np.dtype) -> Activation | None:
-    """The activation of that name."""
-    if value is None:
-        return None
-    if not isinstance(value, str) or value not in ACTIVATIONS:
-        raise (ValueError if isinstance(value, str) else TypeError)(
-            f"`activation` is {describe(value)}: expected None or one of the strings "
-            f"{', '.join(map(repr, ACTIVATIONS))}. Apply any other function to the output."
-        )
-    if dtype.kind == "c":
-        raise ValueError(
-            f"`activation` is {value!r}, which is not defined for complex input: pass None."
-        )
-    return ACTIVATIONS[value]
 
 
 def inexact_dtype(value: DTypeLike) -> np.dtype:

@@ -12,7 +12,7 @@ from jbn._kernels.layout import Layout
 
 
 def _sharding(x: Array) -> Any:
-    return jax.typeof(x).sharding
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
 
 
 def _mesh(x: Array) -> Any:
@@ -48,10 +48,10 @@ def layout_of(x: Array, axes: tuple[int, ...]) -> Layout:
     return Layout(axes, shards, guessed=mesh.empty)
 
 
-def spread_like(x: Array, axes: tuple[int, ...]) -> NamedSharding:
+def spread_like(x: Array, axes: tuple[int, ...], mesh_of: Array) -> NamedSharding:
     """The Explicit sharding of a vector that has only these axes of `x`."""
     spec = _spec(x)
-    return NamedSharding(_mesh(x), PartitionSpec(*(spec[a] for a in axes)))
+    return NamedSharding(_mesh(mesh_of), PartitionSpec(*(spec[a] for a in axes)))
 
 
 def explicit_among(*values: Array | None) -> Array | None:

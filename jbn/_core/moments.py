@@ -104,7 +104,7 @@ def _moments(
 
     if meshes.explicit_among(x) is None:
         return compute(x, mask)
-    return meshes.with_auto_axes(compute, x, meshes.spread_like(x, features))(x, mask)
+    return meshes.with_auto_axes(compute, x, meshes.spread_like(x, features, x))(x, mask)
 
 
 def merge_moments(*parts: Moments) -> Moments:

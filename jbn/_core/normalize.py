@@ -12,7 +12,7 @@ from jax import Array, lax
 from jbn._core import meshes
 from jbn._core.checks import Scalar
 from jbn._core.collectives import Peers, pool_peers
-from jbn._core.moments import as_moments
+from jbn._core.moments import Moments, as_moments
 from jbn._core.recompute import worth_keeping
 from jbn._core.rules import Affine, affine
 from jbn._core.state import State, Weights, advance
@@ -21,7 +21,12 @@ from jbn._kernels.layout import Layout
 
 
 class Plan(NamedTuple):
-    """The static arguments. `dtype` is that of the arithmetic."""
+    """The static arguments.
+
+    Attributes:
+        dtype: Of the arithmetic.
+        reports: The moments that the state is updated from are returned too.
+    """
 
     output: Affine
     dtype: np.dtype
@@ -30,6 +35,7 @@ class Plan(NamedTuple):
     ghost_size: int | None
     updates: bool
     unbiased: bool
+    reports: bool = False
 
 
 class Inputs(NamedTuple):
@@ -45,6 +51,27 @@ class Inputs(NamedTuple):
     weights: Weights
     renorm: tuple[Scalar, Scalar] | None
 
+    @property
+    def vectors(self) -> list[Array]:
+        """Those that have one value for each channel."""
+        return jax.tree.leaves((self.scale, self.bias, self.state))
+
+
+class Outputs(NamedTuple):
+    """The output, the new state if `Plan.updates`, and the batch's moments if `Plan.reports`."""
+
+    y: Array
+    state: State | None
+    batch: Moments | None
+
+
+class Line(NamedTuple):
+    """The norm as `(x - anchor) * gain + shift`. The anchor is a constant to autodiff."""
+
+    anchor: Array
+    gain: Array
+    shift: Array
+
 
 def inverse_deviation(mean: Array, var: Array, epsilon: Scalar) -> Array:
     """`1 / sqrt(var + epsilon)`, and NaN where a statistic is corrupt.
@@ -58,15 +85,20 @@ def inverse_deviation(mean: Array, var: Array, epsilon: Scalar) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def normalize(plan: Plan, inputs: Inputs) -> tuple[Array, State | None]:
-    """The output, and the new state if `plan.updates`."""
-    x, state = inputs.x, inputs.state
-    placed = meshes.explicit_among(x, inputs.residual, inputs.scale, inputs.bias, *(state or ()))
+def normalize(plan: Plan, inputs: Inputs) -> Outputs:
+    """The norm's results."""
+    x = inputs.x
+    placed = meshes.explicit_among(x, inputs.residual, *inputs.vectors)
     if placed is None:
         return _normalize(plan, inputs)
-    kept = jax.tree.map(lambda leaf: meshes.spread_as_it_is(leaf, placed), state)
-    out = meshes.spread_as_it_is(x, placed), kept if plan.updates else None
+    out = Outputs(meshes.spread_as_it_is(x, placed), *spread_of_statistics(plan, inputs, placed))
     return meshes.with_auto_axes(functools.partial(_normalize, plan), placed, out)(inputs)
+
+
+def spread_of_statistics(plan: Plan, inputs: Inputs, placed: Array) -> tuple[Any, Any]:
+    """The Explicit shardings of the new state and of the batch's moments."""
+    kept = jax.tree.map(lambda leaf: meshes.spread_as_it_is(leaf, placed), inputs.state)
+    return kept if plan.updates else None, Moments(*kept) if plan.reports else None
 
 
 def _in_groups(value: Array | None, size: int) -> Any:
@@ -84,38 +116,46 @@ def _grouped_layout(layout: Layout, groups: int) -> Layout:
     return Layout(tuple(a + 1 for a in layout.axes), shards + layout.shards[1:], layout.guessed)
 
 
-def _normalize(plan: Plan, inputs: Inputs) -> tuple[Array, State | None]:
-    output, dtype = plan.output, plan.dtype
+def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
+    output = plan.output
     x, residual, mask = worth_keeping(inputs.x), inputs.residual, inputs.mask
-    state = lax.stop_gradient(inputs.state)
     shape = output.layout.vector_shape(x.shape)
     if plan.ghost_size:
         x, residual, mask = (_in_groups(v, plan.ghost_size) for v in (x, residual, mask))
         output = output._replace(layout=_grouped_layout(output.layout, x.shape[0]))
         shape = (1, *shape)
-    wide = x.astype(dtype)
+    wide = x.astype(plan.dtype)
+    local = None if output.fixed else summarize(output.kernel, output.layout, x, wide, mask)
+    line, *statistics = line_for(plan, inputs, local, shape)
+    y = affine(output, x, wide, *line, residual, mask)
+    return Outputs(y.reshape(inputs.x.shape), *statistics)
 
-    running = None
+
+def line_for(
+    plan: Plan, inputs: Inputs, local: Summary | None, shape: tuple[Any, ...]
+) -> tuple[Line, State | None, Moments | None]:
+    """All the arithmetic on vectors, which have this shape. It does not read `inputs.x`.
+
+    `local` is this device's statistics of the batch, or None if the running ones are used.
+    """
+    state, dtype = lax.stop_gradient(inputs.state), plan.dtype
+    running = new_state = batch = None
     if state is not None:
         mean = state.mean.astype(dtype).reshape(shape)
         var = state.var.astype(jnp.finfo(dtype).dtype).reshape(shape)
         running = Summary(jnp.ones_like(var), mean, jnp.zeros_like(mean), var)
+    if local is None:
+        assert running is not None
+        return Line(running.anchor, *_gain_and_shift(inputs, running, None, shape)), None, None
 
-    new_state = None
-    if running is not None and output.fixed:
-        used = running
-    else:
-        used = summarize(output.kernel, output.layout, x, wide, mask)
-        whole = pool_peers(pool(used) if plan.ghost_size else used, plan.peers)
-        if state is not None and plan.updates:
-            batch = as_moments(whole, state.mean.shape)
-            new_state = advance(state, batch, inputs.weights, plan.unbiased)
-        used = used if plan.ghost_size else whole
-        used = used._replace(var=jnp.where(used.count == 0, 1, used.var))
-
-    gain, shift = _gain_and_shift(inputs, used, None if output.fixed else running, shape)
-    y = affine(output, x, wide, used.anchor, gain, shift, residual, mask)
-    return y.reshape(inputs.x.shape), new_state
+    whole = pool_peers(pool(local) if plan.ghost_size else local, plan.peers)
+    if state is not None and plan.updates:
+        batch = lax.stop_gradient(as_moments(whole, state.mean.shape))
+        new_state = advance(state, batch, inputs.weights, plan.unbiased)
+    used = local if plan.ghost_size else whole
+    used = used._replace(var=jnp.where(used.count == 0, 1, used.var))
+    line = Line(used.anchor, *_gain_and_shift(inputs, used, running, shape))
+    return line, new_state, batch if plan.reports else None
 
 
 def _gain_and_shift(

@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._kernels.activations import Activation
+from jbn._kernels.elementwise import Pullback
 from jbn._kernels.kernel import Kernel
 from jbn._kernels.layout import Layout
 
@@ -32,19 +33,26 @@ def squared(value: Array) -> Array:
     return jnp.square(value)
 
 
-def _varying_alike(*values: Array | None) -> tuple[Any, ...]:
+def varying_alike(*values: Array | None) -> tuple[Any, ...]:
     """Under `shard_map`, a rule's gradients must vary over the same axes as its inputs."""
     axes = frozenset().union(*(varying_axes(v) for v in values if v is not None))
     return tuple(None if v is None else make_varying(v, axes) for v in values)
 
 
+def varying_together(gain: Array, shift: Array, like: Array) -> tuple[Array, Array]:
+    """Makes both vary as `like` does. Stacked, their gradients cross devices in one collective."""
+    if varying_axes(like) - (varying_axes(gain) | varying_axes(shift)):
+        gain, shift = make_varying(jnp.stack([gain, shift]), varying_axes(like))
+    return gain, shift
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fenced(kernel: Kernel, vector: Array) -> Array:
+def fenced(kernel: Kernel, vector: Array) -> Array:
     """`kernel.fence`, which is the identity, with no trace of it in the derivative."""
     return kernel.fence(vector)
 
 
-_fenced.defjvp(lambda kernel, primals, tangents: (_fenced(kernel, *primals), tangents[0]))
+fenced.defjvp(lambda kernel, primals, tangents: (fenced(kernel, *primals), tangents[0]))
 
 
 def deviation_sums(
@@ -53,7 +61,7 @@ def deviation_sums(
     """The sums of `x - anchor` and of its square over the counted values."""
     rule = _sums_with_rule if kernel.custom_vjp else _sums
     return rule(
-        kernel, layout, *_varying_alike(x if kernel.custom_vjp else wide, wide, anchor, mask)
+        kernel, layout, *varying_alike(x if kernel.custom_vjp else wide, wide, anchor, mask)
     )
 
 
@@ -145,15 +153,21 @@ def affine(
     mask: Array | None,
 ) -> Array:
     """`activation((x - anchor) * gain + shift + residual)`. The anchor gets no gradient."""
-    anchor, gain, shift = (_fenced(settings.kernel, vector) for vector in (anchor, gain, shift))
-    if varying_axes(x) - (varying_axes(gain) | varying_axes(shift)):
-        # Stacked, the two vectors' gradients cross devices in one collective.
-        gain, shift = make_varying(jnp.stack([gain, shift]), varying_axes(x))
-    *arrays, wide = _varying_alike(x, anchor, gain, shift, residual, mask, wide)
+    anchor, gain, shift = (fenced(settings.kernel, vector) for vector in (anchor, gain, shift))
+    gain, shift = varying_together(gain, shift, x)
+    *arrays, wide = varying_alike(x, anchor, gain, shift, residual, mask, wide)
     operands = _Operands(*arrays)
     if settings.kernel.custom_vjp:
         return _affine_with_rule(settings, operands, wide)
     return _affine(settings, operands._replace(x=wide), wide)
+
+
+def gated(activation: Activation | None, like: Array) -> Pullback | None:
+    """The activation's gradient, if that needs only a few booleans for each value."""
+    if activation is None or not activation.has_gates:
+        return None
+    pullback = Pullback(activation.apply, like)
+    return pullback if pullback.is_gated else None
 
 
 def _finish(settings: Affine, z: Array) -> Array:
@@ -166,12 +180,11 @@ def _affine(settings: Affine, operands: _Operands, _: Array) -> Array:
 
 def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Array, Any]:
     z = operands.before_activation()
-    y, gate = _finish(settings, z), None
-    activation = settings.activation
-    # Recomputing the gate is free only where the backward pass reads all of z's inputs anyway.
-    if activation and activation.is_gate and (settings.fixed or operands.residual is not None):
-        y, gate = settings.kernel.save_gate(y, activation.slope(z), settings.layout)
-    return y, (operands, gate)
+    y, gates = _finish(settings, z), None
+    # Recomputing the gates is free only where the backward pass reads all of z's inputs anyway.
+    if (settings.fixed or operands.residual is not None) and (cut := gated(settings.activation, z)):
+        y, gates = settings.kernel.save_gates(y, cut.gates(z), settings.layout)
+    return y, (operands, gates)
 
 
 def _affine_backward(
@@ -179,7 +192,9 @@ def _affine_backward(
 ) -> tuple[_Operands, Array]:
     kernel, layout, activation = settings.kernel, settings.layout, settings.activation
 
-    operands, gate = saved
+    operands, gates = saved
+    dy = dy.astype(operands.gain.dtype)
+    cut = None if gates is None else gated(activation, dy)
     # Each pass below gets its own copy of the vectors. XLA would otherwise store what the passes
     # have in common, with each other or with the forward pass: up to 3 more passes in bfloat16.
     vectors = operands.anchor, operands.gain, operands.shift
@@ -187,16 +202,13 @@ def _affine_backward(
 
     def before_activation(vectors: tuple[Array, Array, Array]) -> tuple[_Operands, Array]:
         own = _Operands(operands.x, *vectors, operands.residual, operands.mask)
-        dz = dy.astype(own.gain.dtype)
-        if activation is None:
-            return own, dz
-        if gate is None:
-            return own, activation.chain(activation.slope(own.before_activation()), dz)
-        return own, activation.chain(kernel.load_gate(gate, dz.shape, own.gain), dz)
+        if cut is not None:
+            return own, cut.through(kernel.load_gates(gates, dy.shape, own.gain), dy)
+        return own, activation.pull(own.before_activation(), dy) if activation else dy
 
     own, dz = before_activation(for_sums)
     d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)
-    if activation and gate is None:
+    if activation and gates is None:
         # XLA:GPU may store a slope that the two sums share. Given one each, it puts the sums
         # in one kernel, where the two become one again.
         dz = kernel.reuse(dz, before_activation(kernel.fence(vectors))[1])

@@ -1,52 +1,77 @@
-"""The activations that can be fused into the norm."""
+"""Elementwise functions that are applied in the norm's own pass over the tensor."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+Function: TypeAlias = Callable[[Array], Array]
+
 # Past this, sigmoid is exactly 0 or 1 in every float type. Clipping there avoids inf * 0.
 _SATURATED = 1e3
 
 
-class Activation(NamedTuple):
-    """A function and its derivative. With `is_gate` the derivative is boolean."""
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """A function that keeps shape and dtype. Those with equal keys share their compiled code.
 
-    apply: Callable[[Array], Array]
-    slope: Callable[[Array], Array]
-    is_gate: bool
+    Attributes:
+        has_gates: Whether to look for gates (see `Pullback`), which can be kept in place of `z`.
+    """
 
-    def chain(self, slope: Array, tangent: Array) -> Array:
-        """`slope * tangent`."""
-        return jnp.where(slope, tangent, 0) if self.is_gate else slope * tangent
+    key: Hashable
+    name: str = dataclasses.field(compare=False)
+    apply: Function = dataclasses.field(compare=False)
+    has_gates: bool = True
+
+    def pull(self, z: Array, dy: Array) -> Array:
+        """The gradient of `z`."""
+        return jax.vjp(self.apply, z)[1](dy)[0]
 
 
-def _define(
-    function: Callable[[Array], Array], slope: Callable[[Array], Array], *, is_gate: bool
-) -> Activation:
+def _gated(name: str, function: Function, is_open: Function) -> Activation:
     """Gives `function` this derivative, so that every implementation agrees at the kinks."""
     apply = jax.custom_jvp(function)
-    activation = Activation(apply, slope, is_gate)
-    apply.defjvps(lambda tangent, _, z: activation.chain(slope(z), tangent))
-    return activation
+    apply.defjvps(lambda tangent, _, z: jnp.where(is_open(z), tangent, 0))
+    return Activation(name, name, apply)
 
 
+@jax.custom_jvp
 def _silu(z: Array) -> Array:
     return jnp.maximum(z, -_SATURATED) * jax.nn.sigmoid(z)
 
 
-def _silu_slope(z: Array) -> Array:
+def _silu_tangent(tangent: Array, _: Array, z: Array) -> Array:
     sigmoid = jax.nn.sigmoid(z)
-    return sigmoid * (1 + jnp.clip(z, -_SATURATED, _SATURATED) * (1 - sigmoid))
+    return sigmoid * (1 + jnp.clip(z, -_SATURATED, _SATURATED) * (1 - sigmoid)) * tangent
 
 
-ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
+_silu.defjvps(_silu_tangent)
+
+RELU = _gated("relu", lambda z: jnp.maximum(z, 0), lambda z: z > 0)
+_OWN: Mapping[str, Activation] = MappingProxyType(
     {
-        "relu": _define(lambda z: jnp.maximum(z, 0), lambda z: z > 0, is_gate=True),
-        "relu6": _define(lambda z: jnp.clip(z, 0, 6), lambda z: (z > 0) & (z < 6), is_gate=True),
-        "silu": _define(_silu, _silu_slope, is_gate=False),
+        "relu": RELU,
+        "relu6": _gated("relu6", lambda z: jnp.clip(z, 0, 6), lambda z: (z > 0) & (z < 6)),
+        "silu": Activation("silu", "silu", _silu, has_gates=False),
     }
 )
+
+
+def own_form(function: object) -> Activation | None:
+    """jbn's form of a function of `jax.nn`, if it has one."""
+    return next((own for name, own in _OWN.items() if function is getattr(jax.nn, name)), None)
+
+
+def keeping_dtype(function: Function) -> Function:
+    """`function`, with its result cast to the dtype of its argument."""
+    return functools.partial(_call_and_cast, function)
+
+
+def _call_and_cast(function: Function, z: Array) -> Array:
+    return function(z).astype(z.dtype)

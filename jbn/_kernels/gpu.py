@@ -19,7 +19,7 @@ _FEWEST_ROWS = 32
 _FEWEST_PARTIALS = 2**16
 
 
-def _trusted(layout: Layout) -> Layout:
+def trusted(layout: Layout) -> Layout:
     """Without a visible mesh, allow for a sharded batch only: more caution costs a pass."""
     if not layout.guessed:
         return layout
@@ -27,7 +27,7 @@ def _trusted(layout: Layout) -> Layout:
 
 
 def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
-    return lax.optimization_barrier(sampled_mean(x, mask, _trusted(layout), dtype))
+    return lax.optimization_barrier(sampled_mean(x, mask, trusted(layout), dtype))
 
 
 def _block_rows(length: int, size: object) -> int:
@@ -45,7 +45,7 @@ def _splits_well(term: Array, layout: Layout) -> bool:
 
 
 def _total(term: Array, layout: Layout) -> Array:
-    run = longest_run(term.shape, _trusted(layout))
+    run = longest_run(term.shape, trusted(layout))
     # XLA reduces the innermost axis well by itself.
     if run is None or run.length < _FEWEST_ROWS or run.stop == term.ndim:
         return portable.KERNEL.total(term, layout)
@@ -76,18 +76,27 @@ def _packed(gate: Array, layout: Layout) -> Array:
     return gate
 
 
-def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Array]:
-    gate = _packed(gate, _trusted(layout))
+def _save_gates(y: Array, gates: list[Array], layout: Layout) -> tuple[Array, list[Array]]:
     # Without the barrier on y, XLA recomputes this layer inside the next residual block.
-    return lax.optimization_barrier((y, gate))
+    return lax.optimization_barrier((y, [_packed(gate, trusted(layout)) for gate in gates]))
 
 
-def _load_gate(saved: Array, shape: Shape, owner: Array) -> Array:
-    # Each pass unpacks a gate of its own, or XLA may store the gated gradient for both.
-    saved, _ = lax.optimization_barrier((saved, owner))
+def _unpacked(saved: Array, shape: Shape) -> Array:
     if saved.dtype == bool:
         return saved
     return (saved[..., None] & _bit_values(saved.ndim) != 0).reshape(shape)
+
+
+def _load_gates(saved: list[Array], shape: Shape, owner: Array) -> list[Array]:
+    # Each pass unpacks gates of its own, or XLA may store the gated gradient for both.
+    return [_unpacked(gate, shape) for gate in lax.optimization_barrier((saved, owner))[0]]
+
+
+def _finish_product(product: Array, shift: Array, residual: Array | None, relu: bool) -> Array:
+    # XLA hands these steps to cuDNN only if they have the product's dtype. cuDNN adds in float32.
+    z = product + shift.astype(product.dtype)
+    z = z if residual is None else z + residual
+    return lax.optimization_barrier(jnp.maximum(z, 0) if relu else z)
 
 
 KERNEL = Kernel(
@@ -95,6 +104,7 @@ KERNEL = Kernel(
     total=_total,
     fence=lax.optimization_barrier,
     reuse=lambda stored, recomputed: recomputed,
-    save_gate=_save_gate,
-    load_gate=_load_gate,
+    save_gates=_save_gates,
+    load_gates=_load_gates,
+    finish_product=_finish_product,
 )

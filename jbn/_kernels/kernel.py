@@ -21,9 +21,11 @@ class Kernel(NamedTuple):
             once, and the compiler cannot tell that two of them are equal.
         reuse: `(stored, recomputed)`. Picks one of two equal tensors: the one that an earlier pass
             computed, or one computed afresh.
-        save_gate: `(y, gate, layout)`. Returns `y` and what the backward pass keeps of
-            `gate`, the boolean tensor of where the activation lets a gradient through.
-        load_gate: `(saved, shape, owner)`. Undoes `save_gate`, for the pass with vector `owner`.
+        save_gates: `(y, gates, layout)`. Returns `y` and what the backward pass keeps of
+            `gates`, the boolean tensors that select the activation's slope.
+        load_gates: `(saved, shape, owner)`. Undoes `save_gates`, for the pass with vector `owner`.
+        finish_product: `(product, shift, residual, relu)`. Adds the two and applies relu or
+            nothing, in the form in which the convolution or matrix product can do that itself.
         custom_vjp: Whether the gradient rules of `jbn._core.rules` are used.
     """
 
@@ -31,6 +33,7 @@ class Kernel(NamedTuple):
     total: Callable[[Array, Layout], Array]
     fence: Callable[[Any], Any]
     reuse: Callable[[Array, Array], Array]
-    save_gate: Callable[[Array, Array, Layout], tuple[Array, Any]]
-    load_gate: Callable[[Any, Shape, Array], Array]
+    save_gates: Callable[[Array, list[Array], Layout], tuple[Array, Any]]
+    load_gates: Callable[[Any, Shape, Array], list[Array]]
+    finish_product: Callable[[Array, Array, Array | None, bool], Array]
     custom_vjp: bool = True

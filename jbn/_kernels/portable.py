@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jbn._kernels.activations import RELU
 from jbn._kernels.anchor import sampled_mean
 from jbn._kernels.kernel import Kernel, Vectors
 from jbn._kernels.layout import Layout
@@ -20,12 +21,19 @@ def _fence(vectors: Vectors) -> Vectors:
     return jax.tree.map(lambda vector: vector / one.astype(vector.dtype), vectors)
 
 
+def _finish_product(product: Array, shift: Array, residual: Array | None, relu: bool) -> Array:
+    z = product.astype(shift.dtype) + shift
+    z = z if residual is None else z + residual.astype(shift.dtype)
+    return (RELU.apply(z) if relu else z).astype(product.dtype)
+
+
 KERNEL = Kernel(
     anchor=sampled_mean,
     total=_total,
     fence=_fence,
     # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
     reuse=lambda stored, recomputed: stored,
-    save_gate=lambda y, gate, layout: (y, gate),
-    load_gate=lambda saved, shape, owner: saved,
+    save_gates=lambda y, gates, layout: (y, gates),
+    load_gates=lambda saved, shape, owner: saved,
+    finish_product=_finish_product,
 )

@@ -24,7 +24,7 @@ def name_for(platform: str) -> str:
     return "gpu" if platform in ("gpu", *_GPU_PLATFORMS) else "portable"
 
 
-def _by_platform(step: Callable[..., Any], *operands: object) -> Any:
+def by_platform(step: Callable[..., Any], *operands: object) -> Any:
     """Runs `step(kernel, *operands)` with the kernel of the platform being compiled for."""
     on_gpu = dict.fromkeys(_GPU_PLATFORMS, functools.partial(step, gpu.KERNEL))
     return lax.platform_dependent(
@@ -33,44 +33,49 @@ def _by_platform(step: Callable[..., Any], *operands: object) -> Any:
 
 
 def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
-    return _by_platform(lambda kernel, x, mask: kernel.anchor(x, mask, layout, dtype), x, mask)
+    return by_platform(lambda kernel, x, mask: kernel.anchor(x, mask, layout, dtype), x, mask)
 
 
 def _total(term: Array, layout: Layout) -> Array:
-    return _by_platform(lambda kernel, term: kernel.total(term, layout), term)
+    return by_platform(lambda kernel, term: kernel.total(term, layout), term)
 
 
 def _fence(tree: Vectors) -> Vectors:
-    return _by_platform(lambda kernel, tree: kernel.fence(tree), tree)
+    return by_platform(lambda kernel, tree: kernel.fence(tree), tree)
 
 
 def _reuse(stored: Array, recomputed: Array) -> Array:
-    return _by_platform(lambda kernel, *both: kernel.reuse(*both), stored, recomputed)
+    return by_platform(lambda kernel, *both: kernel.reuse(*both), stored, recomputed)
 
 
-def _save_gate(y: Array, gate: Array, layout: Layout) -> tuple[Array, Any]:
+def _save_gates(y: Array, gates: list[Array], layout: Layout) -> tuple[Array, Any]:
     # Branches must agree in shape, so both forms are saved. The unread one is dead code.
-    fenced, bits = gpu.KERNEL.save_gate(y, gate, layout)
-    y = _by_platform(lambda kernel, *ys: ys[kernel is gpu.KERNEL], y, fenced)
-    return y, (gate, bits)
+    fenced, bits = gpu.KERNEL.save_gates(y, gates, layout)
+    y = by_platform(lambda kernel, *ys: ys[kernel is gpu.KERNEL], y, fenced)
+    return y, (gates, bits)
 
 
-def _load_gate(saved: tuple[Array, Array], shape: Shape, owner: Array) -> Array:
-    def load(kernel: Kernel, forms: tuple[Array, Array], owner: Array) -> Array:
-        return kernel.load_gate(forms[kernel is gpu.KERNEL], shape, owner)
+def _load_gates(saved: tuple[Any, Any], shape: Shape, owner: Array) -> list[Array]:
+    def load(kernel: Kernel, forms: tuple[Any, Any], owner: Array) -> list[Array]:
+        return kernel.load_gates(forms[kernel is gpu.KERNEL], shape, owner)
 
-    return _by_platform(load, saved, owner)
+    return by_platform(load, saved, owner)
+
+
+def _finish_product(product: Array, shift: Array, residual: Array | None, relu: bool) -> Array:
+    arrays = product, shift, residual
+    return by_platform(lambda kernel, *arrays: kernel.finish_product(*arrays, relu), *arrays)
 
 
 # Choosing step by step keeps the branches inside the gradient rules, so each rule is traced once.
-_AUTOMATIC = Kernel(_anchor, _total, _fence, _reuse, _save_gate, _load_gate)
+AUTOMATIC = Kernel(_anchor, _total, _fence, _reuse, _save_gates, _load_gates, _finish_product)
 
 
 def select(name: str | None, dtype: DTypeLike) -> Kernel:
     """The kernel for `implementation=name` and arithmetic in `dtype`."""
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     if name is None:
-        return autodiff.KERNEL if is_complex else _AUTOMATIC
+        return autodiff.KERNEL if is_complex else AUTOMATIC
     if not isinstance(name, str) or name not in IMPLEMENTATIONS:
         choices = ", ".join(map(repr, IMPLEMENTATIONS))
         raise ValueError(

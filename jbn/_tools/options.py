@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jbn._core import checks
+from jbn._core.activation import checked_activation
 from jbn._core.state import checked_weights
 from jbn._kernels import table
 
@@ -37,7 +38,7 @@ def check_convert_options(options: Mapping[str, Any]) -> None:
     float32 = jnp.dtype(jnp.float32)
     for name in ("unbiased", "update_stats", "track_running_stats"):
         checks.flag(name, options.get(name, True))
-    checks.activation(options.get("activation"), float32)
+    checked_activation(options.get("activation"), float32)
     checks.ghost_size(options.get("ghost_size"))
     checks.renorm(options.get("renorm"))
     checks.epsilon(options.get("epsilon", 0))

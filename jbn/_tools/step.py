@@ -67,15 +67,18 @@ def step(
         # Inference will have neither, and `renorm` would lean on the statistics being replaced.
         options = options._replace(ghost_size=None, renorm=None, momentum=0.0)
 
-    y, new = run(arguments, options, warn=not role.initializing and role.survey != "diagnose")
+    warn = not role.initializing and role.survey != "diagnose"
+    y, new, batch = run(arguments, options, warn=warn, report=pool is not None)
     updates = role.updates(options.training)
     if pool is None or state is None:
         return y, new if updates else None
     if not updates and role.survey != "diagnose":
         return y, None
-    local = moments(jax.lax.stop_gradient(x), axis=options.axis, mask=arguments.mask)
-    peers = find_peers(options.axis_name, options.axis_index_groups)
-    merged = _merge_if_finite(pool, local, peers)
+    peers = None
+    if batch is None:  # The layer uses its running statistics.
+        batch = moments(jax.lax.stop_gradient(x), axis=options.axis, mask=arguments.mask)
+        peers = find_peers(options.axis_name, options.axis_index_groups)
+    merged = _merge_if_finite(pool, batch, peers)
     if role.survey:  # Even a weight of 0 would let an old NaN through.
         state = jax.tree.map(jnp.zeros_like, state)
     pending = update_state(state, merged, momentum=options.momentum, unbiased=options.unbiased)

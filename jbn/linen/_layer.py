@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jbn._core import checks
+from jbn._core.activation import ActivationLike
 from jbn._core.batch_norm import Arguments, Options
 from jbn._core.state import State
 from jbn._tools.options import ADDED_OPTIONS, CONVERT_OPTIONS
@@ -31,7 +32,8 @@ class BatchNorm(nn.BatchNorm):
         momentum: The weight kept on the old statistics. None averages all batches so far, and adds
             the variable `count` to `batch_stats`.
         unbiased: Store the variance divided by `n - 1`, as PyTorch does.
-        activation: None, `"relu"`, `"relu6"` or `"silu"`, applied last.
+        activation: None, the name of an elementwise function in `jax.nn`, or an elementwise
+            callable. It is applied last.
         ghost_size: Normalize contiguous groups of this many examples separately.
         renorm: `(r_max, d_max)`, the limits of batch renormalization.
         implementation: `"gpu"`, `"portable"` or `"autodiff"`. None picks for the platform.
@@ -49,7 +51,7 @@ class BatchNorm(nn.BatchNorm):
 
     momentum: float | None = 0.99  # pyright: ignore[reportIncompatibleVariableOverride]
     unbiased: bool = False
-    activation: str | None = None
+    activation: ActivationLike = None
     ghost_size: int | None = None
     renorm: tuple[float, float] | None = None
     implementation: str | None = None

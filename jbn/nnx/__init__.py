@@ -11,6 +11,7 @@ from jbn.nnx._conv_norm import conv_norm
 from jbn.nnx._convert import convert
 from jbn.nnx._folded import folded
 from jbn.nnx._freeze import freeze, frozen_paths, unfreeze
+from jbn.nnx._fuse import fuse
 from jbn.nnx._layer import BatchNorm
 from jbn.nnx._survey import diagnose, recalibrate
 from jbn.nnx._variables import AnyParam, Frozen
@@ -27,6 +28,7 @@ __all__ = [
     "folded",
     "freeze",
     "frozen_paths",
+    "fuse",
     "recalibrate",
     "unfreeze",
 ]

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jbn._compat import nnx_versions
 from jbn._compat.nnx_versions import NORM_DEFAULTS, has_custom_promotion, read, write
+from jbn._core.activation import ActivationLike
 from jbn._core.batch_norm import Arguments, Options
 from jbn._core.checks import Axes, Scalar
 from jbn._core.collectives import Groups
@@ -42,7 +43,8 @@ class BatchNorm(nnx.BatchNorm):
         momentum: The weight kept on the old statistics. `None` averages all batches so far,
             and adds the variable `count`.
         unbiased: Store the n-1 variance, as PyTorch does.
-        activation: `None`, `"relu"`, `"relu6"` or `"silu"`, applied after the residual.
+        activation: `None`, the name of an elementwise function in `jax.nn`, or an elementwise
+            callable. It is applied after the residual.
         ghost_size: Normalize groups of this many examples separately.
         renorm: `(r_max, d_max)` for batch renormalization.
         implementation: `"gpu"`, `"portable"` or `"autodiff"`; `None` picks for the platform.
@@ -85,7 +87,7 @@ class BatchNorm(nnx.BatchNorm):
         bias_metadata: Mapping[str, Any] = _NO_METADATA,
         scale_metadata: Mapping[str, Any] = _NO_METADATA,
         unbiased: bool = False,
-        activation: str | None = None,
+        activation: ActivationLike = None,
         ghost_size: int | None = None,
         renorm: tuple[float, float] | None = None,
         implementation: str | None = None,

@@ -1,0 +1,1 @@
+"""Reading and rewriting jaxprs around norms. It knows no framework."""

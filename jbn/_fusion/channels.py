@@ -1,0 +1,99 @@
+"""Following an axis of channels backwards through one equation.
+
+The question is always the same: to multiply each channel of the result by a factor of its own,
+which operands must be multiplied, and along which of their axes?
+"""
+
+import math
+from typing import Any, TypeAlias
+
+from jax.extend.core import JaxprEqn
+
+from jbn._compat.jaxprs import type_of
+from jbn._fusion.graph import Graph, is_cast, is_zero
+
+Sources: TypeAlias = dict[int, int]
+"""An axis for each of those operands, by position."""
+
+PRODUCTS = ("conv_general_dilated", "dot_general")
+SAME_LAYOUT = ("convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint")
+_REARRANGING = (*SAME_LAYOUT, "reshape", "squeeze", "transpose", "broadcast_in_dim", "rev")
+
+
+def only_rearranges(eqn: JaxprEqn) -> bool:
+    """Whether the result holds the first operand's values, each once."""
+    if eqn.primitive.name not in _REARRANGING:
+        return False
+    return type_of(eqn.invars[0]).size == type_of(eqn.outvars[0]).size
+
+
+def sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
+    """The answer for that axis of the result, or None if none is known."""
+    if len(eqn.outvars) != 1 or (found := _sources(graph, eqn, axis)) is None:
+        return None
+    channels = type_of(eqn.outvars[0]).shape[axis]
+    shapes = {i: type_of(eqn.invars[i]).shape for i in found}
+    fit = all(a < len(shapes[i]) and shapes[i][a] == channels for i, a in found.items())
+    return found if fit and found else None
+
+
+def _kept(rank: int, dropped: Any) -> list[int]:
+    return [axis for axis in range(rank) if axis not in dropped]
+
+
+def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
+    params: dict[str, Any] = eqn.params
+    operands = range(len(eqn.invars))
+    before = getattr(type_of(eqn.invars[0]), "shape", ()) if eqn.invars else ()
+    match eqn.primitive.name:
+        case "convert_element_type":
+            return {0: axis} if is_cast(eqn) else None
+        case name if name in (*SAME_LAYOUT, "neg", "slice", "div"):
+            return {0: axis}
+        case "reshape" if params["dimensions"] is None:
+            after = type_of(eqn.outvars[0]).shape
+            for old, size in enumerate(before):
+                if size == after[axis] and math.prod(before[old:]) == math.prod(after[axis:]):
+                    return {0: old}
+        case "transpose":
+            return {0: params["permutation"][axis]}
+        case "squeeze":
+            return {0: _kept(len(before), params["dimensions"])[axis]}
+        case "reduce_sum":
+            return {0: _kept(len(before), params["axes"])[axis]}
+        case "broadcast_in_dim" if axis in params["broadcast_dimensions"]:
+            return {0: params["broadcast_dimensions"].index(axis)}
+        case "rev" if axis not in params["dimensions"]:
+            return {0: axis}
+        case "concatenate" if axis != params["dimension"]:
+            return dict.fromkeys(operands, axis)
+        case "stack" if axis != params["axis"]:
+            return dict.fromkeys(operands, axis - (axis > params["axis"]))
+        case "add" | "sub":
+            return {i: axis for i in operands if not is_zero(eqn.invars[i])}
+        case "mul":
+            # Either will do. The one that may lead to a product is large, and no constant.
+            first, second = eqn.invars
+            is_small = before != type_of(eqn.outvars[0]).shape
+            return {int(is_small or (graph.is_known(first) and not graph.is_known(second))): axis}
+        case "gather":
+            return _of_gather(params, len(before), axis)
+        case "conv_general_dilated" if axis == params["dimension_numbers"].out_spec[1]:
+            return {1: params["dimension_numbers"].rhs_spec[0]}
+        case "dot_general":
+            contracted, batched = params["dimension_numbers"]
+            free = [
+                {i: a}
+                for i in operands
+                for a in _kept(type_of(eqn.invars[i]).ndim, (*contracted[i], *batched[i]))
+            ]
+            return free[axis - len(batched[0])] if axis >= len(batched[0]) else None
+    return None
+
+
+def _of_gather(params: dict[str, Any], rank: int, axis: int) -> Sources | None:
+    numbers = params["dimension_numbers"]
+    if axis not in numbers.offset_dims or params["fill_value"] not in (None, 0):
+        return None
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    return {0: _kept(rank, dropped)[numbers.offset_dims.index(axis)]}

@@ -1,0 +1,167 @@
+"""A norm's batch statistics, taken from the input of the matrix product in front of it.
+
+For `y = x W`, let `m` be the mean of `x` and `S` its covariance. The mean of `y` is `m W`, and its
+variance is the diagonal of `Wᵀ S W`. So the norm can be folded into `W` before `y` exists.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbn._compat.jax_versions import make_varying, varying_axes
+from jbn._core import meshes
+from jbn._core.moments import Moments
+from jbn._core.normalize import Inputs, Plan, line_for
+from jbn._core.recompute import worth_keeping
+from jbn._core.rules import varying_alike, varying_together
+from jbn._core.state import State
+from jbn._core.summary import Summary
+from jbn._kernels import gpu
+from jbn._kernels.kernel import Kernel
+from jbn._kernels.layout import Layout
+
+_HIGHEST = lax.Precision.HIGHEST
+# A GPU's matrix units round their running sums towards 0, so long ones drift. Blocks bound that.
+_BLOCK_ROWS = 4096
+# A block's partial covariance then costs under an eighth of the bytes of its rows.
+_BLOCK_ROWS_PER_CHANNEL = 32
+# Past this many deviations, a mean is subtracted first. That is exact for values near it.
+_FAR = 4
+
+
+class _Form(NamedTuple):
+    """The static facts. `x` has its channels last."""
+
+    kernel: Kernel
+    layout: Layout
+    as_convolution: bool
+
+    def product(self, x: Array, matrix: Array) -> Array:
+        if not self.as_convolution:
+            return x @ matrix
+        spatial = x.ndim - 2
+        channels_last = (0, x.ndim - 1, *range(1, x.ndim - 1))
+        numbers = lax.ConvDimensionNumbers(
+            channels_last, (spatial + 1, spatial, *range(spatial)), channels_last
+        )
+        kernel = matrix.reshape((1,) * spatial + matrix.shape)
+        return lax.conv_general_dilated(x, kernel, (1,) * spatial, "VALID", None, None, numbers)
+
+
+def scaled_product(
+    plan: Plan, inputs: Inputs, x: Array, matrix: Array, bias: Array | None, as_convolution: bool
+) -> tuple[Array, Array, State | None, Moments | None]:
+    """A product and a shift whose sum is the norm of `x @ matrix + bias`, and its statistics."""
+    dtype = plan.dtype
+    layout = gpu.trusted(meshes.layout_of(x, tuple(range(x.ndim - 1))))
+    form = _Form(plan.output.kernel, layout, as_convolution)
+    x, matrix = varying_alike(x, matrix.astype(dtype))
+    anchor = worth_keeping(_anchor(form, lax.stop_gradient(x), dtype))
+    x, offset, covariance = _moments(form, x, anchor)
+    offset, covariance = worth_keeping((offset, covariance))
+
+    mean = (anchor + offset).reshape(-1, 1)
+    bias = 0 if bias is None else bias.astype(dtype)
+    of_y = (mean * matrix).sum(0) + bias
+    var = (matrix * jnp.matmul(covariance, matrix, precision=_HIGHEST)).sum(0)
+    var = var - lax.stop_gradient(jnp.minimum(var, 0))
+    count = jnp.full_like(var, layout.count(x.shape))
+    fixed = lax.stop_gradient(of_y)
+    line, *statistics = line_for(plan, inputs, Summary(count, fixed, of_y - fixed, var), var.shape)
+
+    gain, shift = varying_together(line.gain, line.shift + (bias - line.anchor) * line.gain, x)
+    scaled = matrix * gain
+    # The shift must cancel the mean that the rounded kernel gives.
+    info = jnp.finfo(x.dtype)
+    rounding = scaled - lax.reduce_precision(scaled, info.nexp, info.nmant)
+    shift = shift + lax.stop_gradient((mean * rounding).sum(0))
+    x = make_varying(x, varying_axes(scaled))
+    return _product(form, x, scaled), shift, *statistics
+
+
+def _anchor(form: _Form, x: Array, dtype: Any) -> Array:
+    """For each channel, a number of the dtype of `x` near its mean, or 0 if that is near enough."""
+    mean, square = (
+        form.kernel.anchor(term, None, form.layout, dtype) for term in (x, x.astype(dtype) ** 2)
+    )
+    is_far = mean**2 > _FAR**2 * (square - mean**2)
+    info = jnp.finfo(x.dtype)
+    return jnp.where(is_far, lax.reduce_precision(mean, info.nexp, info.nmant), 0)
+
+
+def _in_blocks(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:
+    """Splits leading axes of `x` in two. Returns it, and the axes that number its blocks."""
+    rows = layout.count(x.shape)
+    if not isinstance(rows, int):
+        return x, ()
+    wanted = rows // max(_BLOCK_ROWS, _BLOCK_ROWS_PER_CHANNEL * x.shape[-1])
+    shape, blocks = [], []
+    for size, shards in zip(x.shape[:-1], layout.shards, strict=False):
+        # A block that lay on two devices would make XLA gather `x`.
+        counts = (n for n in range(min(wanted, size), 1, -1) if size % n == 0 == n % shards)
+        if (count := next(counts, 1)) > 1:
+            blocks.append(len(shape))
+            shape.append(count)
+        shape.append(size // count)
+        wanted = wanted // count if count == size else 0
+    return x.reshape(*shape, x.shape[-1]), tuple(blocks)
+
+
+def _outer_sum(a: Array, b: Array, blocks: tuple[int, ...], dtype: Any) -> Array:
+    """`aᵀ b` over all the rows, added up in `dtype`."""
+    rows = tuple(axis for axis in range(a.ndim - 1) if axis not in blocks)
+    parts = lax.dot_general(a, b, ((rows, rows), (blocks, blocks)), preferred_element_type=dtype)
+    return parts.sum(tuple(range(len(blocks))))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _moments(form: _Form, x: Array, anchor: Array) -> tuple[Array, Array, Array]:
+    """`x` again, its mean less the anchor, and its covariance.
+
+    `x` passes through, so that its two gradients can be added inside one convolution.
+    """
+    count = jnp.asarray(form.layout.count(x.shape), anchor.dtype)
+    deviation = x - anchor.astype(x.dtype)
+    offset = form.kernel.total(deviation.astype(anchor.dtype), form.layout) / count
+    deviation, blocks = _in_blocks(deviation, form.layout)
+    squares = _outer_sum(deviation, deviation, blocks, anchor.dtype) / count
+    return x, offset, squares - jnp.outer(offset, offset)
+
+
+def _moments_forward(form: _Form, x: Array, anchor: Array) -> tuple[Any, tuple[Array, Array]]:
+    results = _moments.fun(form, x, anchor)
+    return results, (x, anchor + worth_keeping(results[1]))
+
+
+def _moments_backward(form: _Form, saved: Any, cotangents: Any) -> tuple[Array, None]:
+    (x, mean), (dx, d_mean, d_covariance) = saved, cotangents
+    count = jnp.asarray(form.layout.count(x.shape), mean.dtype)
+    info = jnp.finfo(x.dtype)
+    slope = lax.reduce_precision((d_covariance + d_covariance.T) / count, info.nexp, info.nmant)
+    shift = d_mean / count - (mean.reshape(-1, 1) * slope).sum(0).reshape(mean.shape)
+    product = form.product(x, slope.astype(x.dtype))
+    return form.kernel.finish_product(product, shift, dx, False), None
+
+
+_moments.defvjp(_moments_forward, _moments_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(form: _Form, x: Array, matrix: Array) -> Array:
+    """`x @ matrix` in the dtype of `x`.
+
+    The matrix's gradient is not rounded to that dtype, since the mean's share is still to be
+    subtracted from it, and may be nearly all of it.
+    """
+    return form.product(x, matrix.astype(x.dtype))
+
+
+def _product_backward(form: _Form, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, matrix = saved
+    return form.product(dy, matrix.T.astype(x.dtype)), _outer_sum(x, dy, (), matrix.dtype)
+
+
+_product.defvjp(lambda form, *given: (_product.fun(form, *given), given), _product_backward)

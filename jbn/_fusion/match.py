@@ -1,0 +1,161 @@
+"""Deciding what becomes of each norm in a jaxpr."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jbn._compat.jaxprs import Atom, Snippet, type_of, variables
+from jbn._core.marks import NORM
+from jbn._core.normalize import Inputs, Plan
+from jbn._fusion import costs, epilogues, pointwise, producers, rewrite
+from jbn._fusion.epilogues import NotTaken
+from jbn._fusion.graph import Graph
+from jbn._fusion.producers import NoProducer, Producer
+from jbn._fusion.rewrite import Operands, Recipe
+from jbn._kernels import gpu, table
+
+
+@dataclasses.dataclass
+class Match:
+    """A norm with all that it takes in. `inputs` and `operands` hold atoms in place of arrays.
+
+    Attributes:
+        results: The values that it gives: its output, then any statistics.
+        place: The position in the jaxpr after which it can run.
+        delayed: Equations that must move to after it.
+        constants: The kernel and the shift, if they were folded while tracing.
+        reasons: Why more was not done.
+    """
+
+    eqn: JaxprEqn
+    plan: Plan
+    inputs: Any
+    results: list[Var]
+    place: int
+    delayed: list[JaxprEqn] = dataclasses.field(default_factory=list)
+    recipe: Recipe | None = None
+    operands: Any = None
+    constants: tuple[Any, Any] | None = None
+    reasons: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def arguments(self) -> Any:
+        """The tree of atoms that it reads."""
+        if self.constants:
+            return self.operands.others, self.inputs.residual
+        return self.operands, self.inputs
+
+
+def find_all(graph: Graph) -> list[Match]:
+    """A match for each norm, in order."""
+    matches, sums = [], set()
+    # Of two norms that meet in a sum, the later takes it, since its residual is there already.
+    for eqn in reversed([eqn for eqn in graph.eqns if eqn.primitive is NORM]):
+        inputs = jax.tree.unflatten(eqn.params["tree"], eqn.invars)
+        place = graph.place(eqn.outvars[0])
+        match = Match(eqn, eqn.params["plan"], inputs, list(eqn.outvars), place)
+        matches.append(match)
+        if match.plan.dtype.kind == "c":
+            match.reasons.append("its values are complex")
+            continue
+        for step in (_take_sum, _take_activation, _take_producer):
+            try:
+                step(graph, match, sums)
+            except (NotTaken, NoProducer) as reason:
+                match.reasons.append(str(reason))
+    return matches[::-1]
+
+
+def _end_at(match: Match, output: Var, **changes: Any) -> None:
+    match.results[0] = output
+    settings = match.plan.output._replace(dtype=type_of(output).dtype, **changes)
+    match.plan = match.plan._replace(output=settings)
+
+
+def _take_sum(graph: Graph, match: Match, sums: set[Var]) -> None:
+    found = epilogues.find_sum(graph, match.eqn, match.plan.dtype, sums)
+    if found is None:
+        return
+    if match.plan.output.activation or match.inputs.residual is not None:
+        raise NotTaken("the sum comes after its own residual or activation")
+    if match.inputs.mask is not None:
+        raise NotTaken("its mask would hide values of the residual that are not finite")
+    sums.add(found.output)
+    match.inputs = match.inputs._replace(residual=found.residual)
+    match.place, match.delayed = max(match.place, graph.place(found.residual)), found.delayed
+    _end_at(match, found.output)
+
+
+def _take_activation(graph: Graph, match: Match, _: object) -> None:
+    z, dtype = match.results[0], match.plan.dtype
+    if match.plan.output.activation:
+        return
+    activation, output = epilogues.find_activation(graph, z, dtype)
+    _end_at(match, output, activation=activation)
+    if activation is None and len(graph.uses(output)) > 1:
+        raise NotTaken("its output has several uses")
+
+
+def _take_producer(graph: Graph, match: Match, _: object) -> None:
+    plan, x = match.plan, match.inputs.x
+    match.inputs = match.inputs._replace(x=graph.before_widening(x))
+    if not plan.output.fixed and not match.eqn.params["input_statistics"]:
+        raise NoProducer("`input_statistics` is False")
+    if match.inputs.mask is not None or plan.ghost_size or len(plan.features) != 1:
+        raise NoProducer("a kernel cannot stand for a mask, ghost batches or several feature axes")
+    producer = producers.find(graph, x, plan.features[0])
+    if graph.place(match.inputs.x) >= graph.place(producer.products[0].outvars[0]):
+        producer = producer._replace(output=match.inputs.x)
+    recipe, operands = _recipe(graph, match, producer)
+    weights = *operands[:2], match.inputs._replace(x=None, residual=None)
+    atoms, tree = jax.tree.flatten(weights)
+    if plan.output.fixed and graph.is_known(*atoms):
+        known = jax.tree.unflatten(tree, graph.known(atoms))
+        with jax.ensure_compile_time_eval():
+            kernel, shift = rewrite.fold(plan, recipe.axis, plan.dtype, *known)
+            if producer.has_narrow_range and not fits_float16(kernel, recipe.axis, shift):
+                raise NoProducer("the folded kernel would leave the range of float16")
+            match.constants = kernel.astype(recipe.kernel_dtype), shift
+    elif producer.has_narrow_range:
+        raise NoProducer("a folded kernel could leave the range of float16")
+    elif not (recipe.on_gpu or recipe.elsewhere):
+        raise NoProducer("rewriting the product in front would cost more than it saves")
+    match.recipe, match.operands, match.inputs = recipe, operands, match.inputs._replace(x=None)
+
+
+def fits_float16(kernel: jax.Array, axis: int, shift: jax.Array) -> bool:
+    """Whether nothing overflows, and no channel lies so near 0 that it loses precision."""
+    info = jnp.finfo(jnp.float16)
+    largest = abs(kernel).max([a for a in range(kernel.ndim) if a != axis])
+    is_precise = (largest == 0) | (largest >= 16 * float(info.smallest_normal))
+    return bool((is_precise & (jnp.maximum(largest, abs(shift)) <= float(info.max))).all())
+
+
+def _recipe(graph: Graph, match: Match, producer: Producer) -> tuple[Recipe, Operands]:
+    plan, product = match.plan, producer.products[0]
+    made = {producer.kernel, *producer.skipped, *(eqn.outvars[0] for eqn in producer.eqns)}
+    read = variables(atom for eqn in producer.eqns for atom in eqn.invars)
+    others: list[Any] = [var for var in dict.fromkeys(read) if var not in made]
+    linear = Snippet(producer.eqns, [producer.kernel, *others], [producer.output], producer.skipped)
+    factor: Atom = next(a for a in variables(product.invars) if a in made)
+
+    is_dense = product.params.get("feature_group_count", 1) == 1
+    kernel = type_of(producer.kernel)
+    has_residual = match.inputs.residual is not None
+    site = costs.Site(type_of(producer.output), kernel, plan.output.activation, has_residual, is_dense)
+    machines = (costs.GPU, costs.CPU)
+    if plan.output.kernel is not table.AUTOMATIC:
+        machines = (costs.GPU if plan.output.kernel is gpu.KERNEL else costs.CPU,) * 2
+    if plan.output.fixed:
+        layout, pays = None, [costs.folding_pays(machine, site) for machine in machines]
+    else:
+        layout, x = pointwise.find(graph, producer)
+        if not plan.output.kernel.custom_vjp or others != [x]:
+            raise NoProducer("statistics from a product's input need jbn's gradient rules")
+        channels = kernel.shape[producer.axis]
+        pays = [costs.input_statistics_pay(machine, site, channels) for machine in machines]
+    recipe = Recipe(plan, linear, producer.axis, type_of(factor).dtype, is_dense, layout, *pays)
+    return recipe, Operands._make([producer.kernel, producer.bias, others])

@@ -1,0 +1,137 @@
+"""Finding the convolution or matrix product whose kernel can take a norm's factors."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jbn._compat.jaxprs import Atom, type_of
+from jbn._fusion import channels
+from jbn._fusion.graph import Graph, is_cast, is_float, widens
+
+
+class Producer(NamedTuple):
+    """The equations from a kernel to a norm's input.
+
+    Scaling the kernel along `axis` scales the input's channels, but for the bias. There may be
+    several products, as when a convolution is written as one for each tap.
+
+    Attributes:
+        eqns: All of them, in order. Those from the products on serve nothing else.
+        bias: An addend with one value for each channel. Here it is replaced by `skipped`.
+        skipped: The result of adding the bias, and the other operand of that sum.
+    """
+
+    eqns: list[JaxprEqn]
+    products: list[JaxprEqn]
+    kernel: Var
+    axis: int
+    output: Var
+    bias: Atom | None
+    skipped: dict[Var, Atom]
+
+    @property
+    def has_narrow_range(self) -> bool:
+        """Whether a value is float16, which a scaled kernel or its product may not fit."""
+        values = [self.kernel, *(eqn.outvars[0] for eqn in self.eqns)]
+        return any(type_of(var).dtype == jnp.float16 for var in values)
+
+
+class NoProducer(Exception):
+    """Says why a value has none."""
+
+
+_NOT_A_PRODUCT = "its input is not a convolution or matrix product along its feature axis"
+
+
+def find(graph: Graph, x: Atom, axis: int, *, whole_way: bool = False) -> Producer:
+    """The producer of `x`, whose channels are on `axis`. `x` itself may have one use.
+
+    The kernel is followed back as far as that saves a rounding, or with `whole_way`, as far as
+    possible.
+    """
+    if not isinstance(x, Var) or not is_float(x):
+        raise NoProducer(_NOT_A_PRODUCT)
+    taken: dict[int, JaxprEqn] = {}
+    products, kernels, bias, skipped = [], {}, None, {}
+    waiting, is_straight = {x: axis}, True
+    while waiting:
+        var = max(waiting, key=graph.place)
+        axis, eqn = waiting.pop(var), graph.maker(var)
+        found = eqn and channels.sources(graph, eqn, axis)
+        if eqn and is_straight and bias is None and (split := _split_bias(graph, eqn, axis)):
+            rest, bias = split
+            skipped[var], found = eqn.invars[rest], {rest: axis}
+        elif eqn and found:
+            taken[graph.place(var)] = eqn
+            is_straight &= channels.only_rearranges(eqn)
+        else:
+            raise NoProducer(_NOT_A_PRODUCT)
+        inside = {*taken, *map(graph.place, skipped)}
+        if sum(place not in inside for place in graph.uses(var)) > (var is x):
+            raise NoProducer("the value in front of it has another use")
+        is_product = eqn.primitive.name in channels.PRODUCTS
+        products += [eqn] * is_product
+        _add(kernels if is_product else waiting, eqn, found)
+    kernel, axis = _one_kernel(graph, kernels, taken, whole_way)
+    return Producer([taken[p] for p in sorted(taken)], products, kernel, axis, x, bias, skipped)
+
+
+def _add(waiting: dict[Var, int], eqn: JaxprEqn, found: channels.Sources) -> None:
+    for position, axis in found.items():
+        atom = eqn.invars[position]
+        if not isinstance(atom, Var) or not is_float(atom) or waiting.setdefault(atom, axis) != axis:
+            raise NoProducer(_NOT_A_PRODUCT)
+
+
+def _one_kernel(
+    graph: Graph, waiting: dict[Var, int], taken: dict[int, JaxprEqn], whole_way: bool
+) -> tuple[Var, int]:
+    """Follows the products' kernels back until they are one, and adds the equations to `taken`."""
+    scaled = {eqn.outvars[0] for eqn in taken.values()}
+    while True:
+        var = max(waiting, key=graph.place)
+        eqn = graph.maker(var)
+        is_step = eqn is not None and eqn.primitive.name not in channels.PRODUCTS
+        found = channels.sources(graph, eqn, waiting[var]) if eqn and is_step else None
+        if eqn is None or found is None:
+            break
+        is_free = channels.only_rearranges(eqn) and not (is_cast(eqn) and widens(eqn))
+        if len(waiting) == 1 and not (is_free or whole_way):
+            break
+        taken[graph.place(var)] = eqn
+        scaled.add(var)
+        del waiting[var]
+        _add(waiting, eqn, found)
+    if len(waiting) > 1:
+        raise NoProducer("its input comes from several kernels")
+    _check_scaled_once(graph, taken, {var: waiting[var]}, scaled)
+    return var, waiting[var]
+
+
+def _check_scaled_once(
+    graph: Graph, taken: dict[int, JaxprEqn], kernel: dict[Var, int], scaled: set[Var]
+) -> None:
+    """A kernel that is also the other factor, as in `w @ w`, would be scaled twice."""
+    for eqn in taken.values():
+        factors = [a for a in eqn.invars if isinstance(a, Var) and (a in scaled or a in kernel)]
+        is_divisor = eqn.primitive.name == "div" and eqn.invars[1] in factors
+        if is_divisor or (eqn.primitive.name in (*channels.PRODUCTS, "mul") and len(factors) > 1):
+            raise NoProducer("both factors of the product in front come from one array")
+
+
+def _split_bias(graph: Graph, eqn: JaxprEqn, axis: int) -> tuple[int, Atom] | None:
+    """For the sum of a tensor and one value per channel: the tensor's position, and the values."""
+    if eqn.primitive.name != "add":
+        return None
+    shape = type_of(eqn.outvars[0]).shape
+    for position in (1, 0):
+        bias, at = eqn.invars[position], axis
+        maker = graph.maker(bias)
+        is_spread = maker is not None and maker.primitive.name == "broadcast_in_dim"
+        if maker and is_spread and (found := channels.sources(graph, maker, axis)):
+            bias, at = maker.invars[0], found[0]
+        aval, other = type_of(bias), type_of(eqn.invars[1 - position])
+        if aval.ndim and aval.size == aval.shape[at] == shape[axis] and other.shape == shape:
+            return 1 - position, bias
+    return None

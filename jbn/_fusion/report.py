@@ -1,0 +1,109 @@
+"""What `fuse` does with each norm, in words."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from jax.extend.core import JaxprEqn, Var
+
+from jbn._compat.jaxprs import Atom, type_of
+from jbn._fusion.graph import Graph
+from jbn._fusion.match import Match
+from jbn._kernels import table
+from jbn._text import as_columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One call of a norm.
+
+    Attributes:
+        name: The path of its variables among the arguments, or else its named scope.
+        shape: Of its input.
+        residual: Whether it adds a residual.
+        activation: The name of the function that it applies, or None.
+        product: `"folded"`, `"folded while tracing"`, `"input statistics"`, or None if the
+            convolution or matrix product in front stays as it is.
+        only_on: `"gpu"` or `"cpu"` if that rewrite pays on one of the two alone.
+        reasons: Why more was not fused.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    residual: bool = False
+    activation: str | None = None
+    product: str | None = None
+    only_on: str | None = None
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def fused(self) -> str:
+        """All that was fused, in a few words."""
+        where = f" (on a {self.only_on.upper()})" if self.only_on else ""
+        parts = (self.product and self.product + where, self.residual and "residual", self.activation)
+        return ", ".join(part for part in parts if part) or "nothing"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FusionReport:
+    """What `explain` returns: a row for each call of a norm, in order. It prints as a table.
+
+    Each row has a `name`, a `shape`, and these facts: `residual`, `activation`, `product` and
+    `only_on` say what was fused, `fused` puts that in words, and `reasons` says why no more was.
+    """
+
+    rows: tuple[Row, ...]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+    def __repr__(self) -> str:
+        cells = [
+            [row.name or f"#{i}", "x".join(map(str, row.shape)), row.fused, "; ".join(row.reasons)]
+            for i, row in enumerate(self.rows)
+        ]
+        return as_columns(["norm", "input", "fused", "why not more"], cells, numeric=())
+
+
+def origin(graph: Graph, names: Mapping[Var, str], atom: Atom | None) -> str:
+    """The name of the input that the value is, but for casts and the like."""
+    while atom is not None and (eqn := graph.maker(atom)) and len(eqn.invars) == 1:
+        atom = eqn.invars[0]
+    return names.get(atom, "") if isinstance(atom, Var) else ""
+
+
+def row_for(match: Match, graph: Graph, names: Mapping[Var, str]) -> Row:
+    """The row for a match."""
+    inputs, recipe, activation = match.inputs, match.recipe, match.plan.output.activation
+    paths = (origin(graph, names, atom) for atom in inputs.vectors)
+    name = next(filter(None, (path.rpartition("/")[0] for path in paths)), _scope(match.eqn))
+    product = only_on = None
+    if match.constants:
+        product = "folded while tracing"
+    elif recipe:
+        product = "input statistics" if recipe.pointwise else "folded"
+        if recipe.on_gpu != recipe.elsewhere and match.plan.output.kernel is table.AUTOMATIC:
+            only_on = "gpu" if recipe.on_gpu else "cpu"
+    return Row(
+        name,
+        type_of(match.results[0]).shape,
+        inputs.residual is not None,
+        activation and activation.name,
+        product,
+        only_on,
+        tuple(match.reasons),
+    )
+
+
+def row_left(eqn: JaxprEqn, reason: str) -> Row:
+    """The row for a norm that a transform has spelled out, from the equation that names it."""
+    return Row(_scope(eqn), type_of(eqn.outvars[0]).shape, reasons=(reason,))
+
+
+def _scope(eqn: JaxprEqn) -> str:
+    return str(eqn.source_info.name_stack)

@@ -1,0 +1,142 @@
+"""Computing a norm together with the product in front of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbn._compat.jaxprs import Snippet
+from jbn._core import meshes
+from jbn._core.bias_activation import Ending, finish
+from jbn._core.normalize import Inputs, Outputs, Plan, line_for, normalize, spread_of_statistics
+from jbn._core.rules import varying_together
+from jbn._fusion import input_statistics
+from jbn._fusion.pointwise import Pointwise
+from jbn._kernels import gpu, table
+from jbn._kernels.kernel import Kernel
+
+
+class Recipe(NamedTuple):
+    """The static part of a rewrite. Layers with equal recipes are traced once.
+
+    Attributes:
+        linear: From the kernel and the other operands to the norm's input, without the bias.
+        axis: The kernel's axis of output channels.
+        kernel_dtype: In which the product reads the kernel.
+        is_dense: The product has no groups, so that it may be able to finish the norm itself.
+        pointwise: Set if batch statistics are to come from the product's input.
+        on_gpu: Whether the rewrite pays in the GPU's form.
+        elsewhere: Whether it pays in the other forms.
+    """
+
+    plan: Plan
+    linear: Snippet
+    axis: int
+    kernel_dtype: Any
+    is_dense: bool
+    pointwise: Pointwise | None
+    on_gpu: bool
+    elsewhere: bool
+
+
+class Operands(NamedTuple):
+    """The arrays of a producer. A pointwise one's only other operand is its input."""
+
+    kernel: Array
+    bias: Array | None
+    others: Sequence[Array]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
+    """The norm's results, in the way that pays on the platform. `inputs.x` is None."""
+
+    def on(kernel: Kernel, operands: Operands, inputs: Inputs) -> Outputs:
+        plan = recipe.plan._replace(output=recipe.plan.output._replace(kernel=kernel))
+        own = recipe._replace(plan=plan)
+        if not (recipe.on_gpu if kernel is gpu.KERNEL else recipe.elsewhere):
+            return _in_turn(own, operands, inputs)
+        if recipe.pointwise:
+            return _from_input(own, recipe.pointwise, operands, inputs)
+        kernel_and_shift = fold(plan, recipe.axis, recipe.kernel_dtype, *operands[:2], inputs)
+        return folded(own, *kernel_and_shift, operands.others, inputs.residual)
+
+    kernel = recipe.plan.output.kernel
+    if kernel is table.AUTOMATIC and recipe.on_gpu != recipe.elsewhere:
+        return table.by_platform(on, operands, inputs)
+    return on(kernel, operands, inputs)
+
+
+def _in_turn(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
+    (x,) = recipe.linear(operands.kernel, *operands.others)
+    if operands.bias is not None:
+        x = x + operands.bias.astype(x.dtype).reshape(recipe.plan.output.layout.vector_shape(x.shape))
+    return normalize(recipe.plan, inputs._replace(x=x))
+
+
+def _compiler_sharded(function: Callable[..., Any], out: Callable[[Array], Any], *args: Any) -> Any:
+    """`function(*args)`. On an Explicit mesh, `out` gives its shardings from an array on it."""
+    placed = meshes.explicit_among(*jax.tree.leaves(args))
+    if placed is None:
+        return function(*args)
+    return meshes.with_auto_axes(function, placed, out(placed))(*args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def fold(
+    plan: Plan, axis: int, dtype: Any, kernel: Array, bias: Array | None, inputs: Inputs
+) -> tuple[Array, Array]:
+    """The kernel, in `dtype`, and the shift that stand for a norm with fixed statistics."""
+
+    def compute(kernel: Array, bias: Array | None, inputs: Inputs) -> tuple[Array, Array]:
+        line = line_for(plan, inputs, None, (kernel.shape[axis],))[0]
+        centre = -line.anchor if bias is None else bias.astype(plan.dtype).ravel() - line.anchor
+        gain, shift = varying_together(line.gain, line.shift + centre * line.gain, kernel)
+        gain = jnp.expand_dims(gain, [a for a in range(kernel.ndim) if a != axis])
+        return (kernel.astype(plan.dtype) * gain).astype(dtype), shift
+
+    def out(placed: Array) -> Any:
+        return tuple(meshes.spread_as_it_is(like, placed) for like in (kernel, inputs.vectors[0]))
+
+    return _compiler_sharded(compute, out, kernel, bias, inputs._replace(residual=None))
+
+
+def folded(
+    recipe: Recipe, kernel: Array, shift: Array, others: Sequence[Array], residual: Array | None
+) -> Outputs:
+    """The norm's results from what `fold` returned."""
+    (product,) = recipe.linear(kernel, *others)
+    return Outputs(_finish(recipe, product, shift, residual), None, None)
+
+
+def _finish(recipe: Recipe, product: Array, shift: Array, residual: Array | None) -> Array:
+    kernel, layout, activation, dtype, _ = recipe.plan.output
+    ending = Ending(kernel, layout, activation, dtype, recipe.is_dense)
+    return finish(ending, product, shift, residual)
+
+
+def _from_input(recipe: Recipe, layout: Pointwise, operands: Operands, inputs: Inputs) -> Outputs:
+    plan = recipe.plan
+
+    def compute(operands: Operands, inputs: Inputs) -> tuple[Any, ...]:
+        kernel, bias, (x,) = operands
+        matrix = jnp.moveaxis(kernel, recipe.axis, -1).reshape(-1, kernel.shape[recipe.axis])
+        product, *rest = input_statistics.scaled_product(
+            plan, inputs, layout.rows(x), matrix, bias if bias is None else bias.ravel(),
+            layout.is_convolution,
+        )  # fmt: skip
+        return layout.restore(product), *rest
+
+    def out(placed: Array) -> Any:
+        result = layout.result
+        shift = meshes.spread_like(result, layout.result_order[-1:], placed)
+        return meshes.spread_as_it_is(result, placed), shift, *spread_of_statistics(plan, inputs, placed)
+
+    product, shift, *statistics = _compiler_sharded(
+        compute, out, operands, inputs._replace(residual=None)
+    )
+    (product,) = layout.rest(product)
+    return Outputs(_finish(recipe, product, shift, inputs.residual), *statistics)

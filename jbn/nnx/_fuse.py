@@ -1,0 +1,124 @@
+"""`fuse` for functions that take NNX models."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from flax import nnx
+from jax.tree_util import PyTreeDef
+
+from jbn._core import marks
+from jbn._fusion.fuse import Fused, call_fused, explain
+from jbn._fusion.report import FusionReport
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TAG = "jbn.nnx.fuse"
+_NODE = object()
+
+
+class _FusedWithModels(Fused[P, R]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        function, given = _with_its_models(self._function, args, kwargs)
+        return call_on_models(function, *given, self._input_statistics)
+
+    def explain(self, *args: Any, **kwargs: Any) -> FusionReport:
+        """Reports what a call under `jit` would fuse, with the models as traced arguments."""
+        function, given = _with_its_models(self._function, args, kwargs)
+        leaves, tree = jax.tree.flatten(given, is_leaf=_is_node)
+        graphdef, state = nnx.split(list(filter(_is_node, leaves)))
+        variables = {"/".join(map(str, path)): v for path, v in nnx.to_flat_state(state)}
+        # Rows are named by the paths of arrays. The first model's need no number in front.
+        names = [path.removeprefix("0/") for path in variables]
+        parts = zip(names, map(jax.tree.leaves, variables.values()), strict=True)
+        arrays = {name: found[0] if len(found) == 1 else found for name, found in parts}
+
+        def call(named: dict[str, Any], others: list[Any]) -> Any:
+            values = jax.tree.leaves([named[name] for name in names])
+            nodes = nnx.merge(graphdef, jax.tree.unflatten(jax.tree.structure(state), values))
+            args, kwargs = _with_nodes(tree, others, nodes)
+            return function(*args, **kwargs)
+
+        return explain(call, (arrays, _without_nodes(leaves)), {}, self._input_statistics)
+
+
+def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
+    """`jbn.fuse` for a function that takes NNX models, or for a model or one of its methods.
+
+    The models are updated as the plain call would update them. Put it inside `nnx.grad` and
+    `nnx.jit`, and pass the models as arguments, as those need too.
+
+    Args:
+        fn: Such as a loss function. The norms must be jbn's: see `convert`.
+        input_statistics: False leaves out batch statistics from a product's input.
+
+    Example:
+        >>> import jax.numpy as jnp, jbn
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), nnx.relu)
+        >>> jbn.nnx.convert(model)
+        >>> loss = jbn.nnx.fuse(lambda model, x: model(x).sum())
+        >>> grads = nnx.grad(loss)(model, jnp.array([[1.0], [3.0]]))
+        >>> model.layers[0].mean[...].tolist()
+        [1.0]
+    """
+    return _FusedWithModels(fn, input_statistics)
+
+
+def _with_its_models(
+    function: Any, args: tuple, kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[tuple, dict[str, Any]]]:
+    """Makes arguments of the models that a function holds, since only arguments are updated."""
+    if isinstance(function, functools.partial):
+        return _with_its_models(function.func, function.args + args, function.keywords | kwargs)
+    if inspect.ismethod(function) and isinstance(function.__self__, nnx.Pytree):
+        return function.__func__, ((function.__self__, *args), kwargs)
+    if isinstance(function, nnx.Pytree):
+        return type(function).__call__, ((function, *args), kwargs)
+    return function, (args, kwargs)
+
+
+def _is_node(value: object) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _without_nodes(leaves: list[Any]) -> list[Any]:
+    return [_NODE if _is_node(leaf) else leaf for leaf in leaves]
+
+
+def _with_nodes(tree: PyTreeDef, leaves: list[Any], nodes: list[Any]) -> Any:
+    each = iter(nodes)
+    return jax.tree.unflatten(tree, [next(each) if leaf is _NODE else leaf for leaf in leaves])
+
+
+def call_on_models(
+    function: Callable[..., R],
+    args: tuple,
+    kwargs: dict[str, Any],
+    input_statistics: bool = True,
+    *,
+    strict: bool = True,
+) -> R:
+    """The fused call. A trace may change only its own models, so it gets copies of them."""
+    if marks.tracing.value is not None:
+        return call_fused(lambda: function(*args, **kwargs), input_statistics)
+    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
+
+    def call() -> Any:
+        with nnx.merge_context(_TAG, True) as context:
+            nodes = context.merge(*given)
+        args, kwargs = _with_nodes(tree, _without_nodes(leaves), nodes)
+        results, shape = jax.tree.flatten(function(*args, **kwargs), is_leaf=_is_node)
+        with nnx.split_context(_TAG) as context:
+            changed = context.split([nodes, list(filter(_is_node, results))])
+        return changed, _without_nodes(results), shape
+
+    with nnx.update_context(_TAG):
+        with nnx.split_context(_TAG) as context:
+            given = context.split(list(filter(_is_node, leaves)))
+        changed, results, shape = call_fused(call, input_statistics, strict=strict)
+        with nnx.merge_context(_TAG, False) as context:
+            return _with_nodes(shape, results, context.merge(*changed)[1])
