@@ -67,7 +67,7 @@ def run_all(runner: Runner, weights: Path, seconds: int, rehearse: bool) -> bool
         "check": ["jbn", "check", *platform],
         "tests": [
             *("pytest", "-q", "-m", "gpu", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
-            *("-n", 0 if rehearse else 6, "--ignore", "tests/weights"),
+            *("-n", 0 if rehearse else 6, "--ignore=tests/weights"),
         ],
         "finetune": [
             *("jbn", "finetune", "--implementation", "gpu", "--dtype", "bfloat16"),
@@ -80,7 +80,7 @@ def run_all(runner: Runner, weights: Path, seconds: int, rehearse: bool) -> bool
     layers = ["--layers", "--dtype", "bfloat16", "float16", "--skip", "flax-accurate"]
     passed.append(runner.bench("layers", 0.55 * (end - time.monotonic()), *layers, *small_bench))
     # Each of these would take a minute or more to compile.
-    slow = ["torch-compile", "jbn-functions", "jbn-recompute", "flax-checkpoint"]
+    slow = ["torch-compile", "jbn-convert", "jbn-recompute", "flax-checkpoint"]
     networks = ["--only", "ResNet", "--skip", *slow]
     passed.append(runner.bench("networks", end - time.monotonic(), *networks, *small_bench))
     return all(passed)

@@ -13,6 +13,7 @@ LEVELS = [
     {"_compat", "_extras", "_text", "_version"},
     {"_kernels"},
     {"_core"},
+    {"_fusion"},
     {"_tools"},
     {"_weights"},
     {"nnx", "linen"},

@@ -19,6 +19,9 @@ SIGNATURES = {
         "update_state": "state, moments, *, momentum=0.99, unbiased=False",
         "sync_state": "state, *, axis_name=None",
         "fold": "kernel, conv_bias, scale, bias, state, *, epsilon=1e-05, axis=-1",
+        "fuse": "fn, *, input_statistics=True",
+        "bias_activation": "x, bias, *, axis=-1, residual=None, activation=None",
+        "FusionReport": "rows",
         "assert_placement": "tree, target",
         "keep_norm_inputs": "*args, **params",
         "transfer": "source, target, *, rename=None, where=None, strict=True, layers=None",
@@ -38,6 +41,7 @@ SIGNATURES = {
         "accumulate": "model",
         "diagnose": "model, /, *args, **kwargs",
         "folded": "model, /, *args, **kwargs",
+        "fuse": "fn, *, input_statistics=True",
         "conv_norm": "conv, norm, x, *, residual=None",
     }
     | dict.fromkeys(["BatchNorm", "Frozen", "AnyParam", "Diagnosis"]),

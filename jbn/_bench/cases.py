@@ -7,7 +7,7 @@ Case = Layer | Network
 FORWARD, BOTH_WAYS = "forward", "forward+backward"
 
 
-def standard(batch: int, side: int, dtype: str, *, both_poolings: bool) -> list[Case]:
+def standard(batch: int, side: int, dtype: str) -> list[Case]:
     """ResNet-50's layers, awkward layers, then whole networks on images `side` pixels wide."""
     return [
         Layer((batch, 112, 112, 64), dtype),
@@ -25,8 +25,15 @@ def standard(batch: int, side: int, dtype: str, *, both_poolings: bool) -> list[
         Layer((batch, 2003, 61), dtype),
         Layer((batch, 56, 56, 64), dtype, masked=True),
         *(Network(mode, batch, side, dtype) for mode in MODES),
-        *(Network(mode, batch, side, dtype, True) for mode in MODES if both_poolings),
+        *(Network(mode, batch, side, dtype, "MobileNetV2") for mode in (MODES[0], MODES[-1])),
     ]
+
+
+def directions(case: Case) -> tuple[str, ...]:
+    """The directions in which the case is timed. Bytes are counted for the first."""
+    if isinstance(case, Layer):
+        return BOTH_WAYS, FORWARD
+    return (FORWARD if case.mode == "inference" else BOTH_WAYS,)
 
 
 def most_telling_first(cases: list[Case]) -> list[Case]:

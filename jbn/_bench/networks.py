@@ -76,21 +76,6 @@ def data(network: Network) -> Arrays:
     return {path: fill(path, spec) for path, spec in shapes(network).items()}
 
 
-def _in_flax(network: Network, model: linen.Module) -> Callable[..., Any]:
-    """`model.apply`, with each norm put in its mode as a user of Flax alone would put it."""
-
-    def set_mode(call: Callable[..., Any], args: tuple, kwargs: dict, context: Any) -> Any:
-        if isinstance(norm := context.module, linen.BatchNorm):
-            object.__setattr__(norm, "use_running_average", not network.uses_batch(str(norm.name)))
-        return call(*args, **kwargs)
-
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        with linen.intercept_methods(set_mode):
-            return model.apply(*args, **kwargs)
-
-    return apply
-
-
 def _in_jbn(network: Network, model: linen.Module) -> Callable[..., Any]:
     model = convert(model)
     if network.mode in ("statistics fixed", "half frozen", "all frozen"):
@@ -121,13 +106,14 @@ def _step(network: Network, apply: Callable[..., Any]) -> Callable[[Arrays], Any
 def candidates(network: Network) -> dict[str, Callable[[Arrays], Any]]:
     """Functions from `data` to the loss or the logits, the new statistics and any gradients."""
     model = MODELS[network.model]()
+    fixed = {"all trainable": (), "half frozen": _EARLY}.get(network.mode, ("",))
     applies = {
         "jbn": fuse(_in_jbn(network, model)),
         "jbn-convert": _in_jbn(network, model),
-        "flax": _in_flax(network, model),
+        "flax": MODELS[network.model](fixed).apply,
     }
     if (network.model, network.mode) == ("ResNet-50", "all trainable"):
         keep_convolutions = jax.checkpoint_policies.save_only_these_names(stock.CONVOLUTION)
-        applies["jbn-recompute"] = fuse(_in_jbn(network, stock.ResNet50(keep_norm_inputs)))
-        applies["flax-checkpoint"] = _in_flax(network, stock.ResNet50(keep_convolutions))
+        applies["jbn-recompute"] = fuse(_in_jbn(network, stock.ResNet50(policy=keep_norm_inputs)))
+        applies["flax-checkpoint"] = stock.ResNet50(policy=keep_convolutions).apply
     return {name: _step(network, apply) for name, apply in applies.items()}

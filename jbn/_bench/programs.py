@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.stages import Compiled
 
 from jbn._bench import failures, layers, networks, targets, traffic
-from jbn._bench.cases import BOTH_WAYS, Case
+from jbn._bench.cases import BOTH_WAYS, Case, directions
 from jbn._bench.layers import Layer
 from jbn._bench.results import Row
 
@@ -84,7 +84,7 @@ def abstract_argument(case: Case, target: str | None) -> Argument:
 
 
 def count(case: Case, name: str, target: str, *, arithmetic: bool = True) -> Row:
-    """What one candidate would move and compute on that GPU, forward and backward."""
+    """What one candidate would move and compute on that GPU."""
     function = functions(case, BOTH_WAYS)[name]
     compiled, figures = compile_timed(function, abstract_argument(case, target))
     kernels = traffic.kernels(compiled.as_text() or "")
@@ -97,17 +97,18 @@ def count(case: Case, name: str, target: str, *, arithmetic: bool = True) -> Row
         operations = round(costs["flops"])
         bound = targets.CARDS[target].least_seconds(moved, operations, case.dtype)
         figures |= {"operations": operations, "bound_seconds": bound}
-    return Row(case.label, case.dtype, BOTH_WAYS, name, **figures)
+    return Row(case.label, case.dtype, directions(case)[0], name, **figures)
 
 
 def count_all(
     case: Case, target: str, skip: Container[str], announce: Callable[[str, str], None]
 ) -> Iterator[Row]:
     """`count` for every candidate but those in `skip`."""
-    for name in functions(case, BOTH_WAYS):
+    direction = directions(case)[0]
+    for name in functions(case, direction):
         if name not in skip:
-            announce(BOTH_WAYS, name)
+            announce(direction, name)
             try:
                 yield count(case, name, target)
             except Exception as error:
-                yield Row(case.label, case.dtype, BOTH_WAYS, name, problem=failures.describe(error))
+                yield Row(case.label, case.dtype, direction, name, problem=failures.describe(error))

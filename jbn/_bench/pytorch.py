@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbn._bench import networks
+from jbn._bench import stock
 from jbn._bench.cases import BOTH_WAYS, Case
 from jbn._bench.layers import EPSILON, MOMENTUM, Data, Layer
 from jbn._bench.networks import Network
@@ -72,19 +72,23 @@ def _layer(layer: Layer, t: Tensors) -> Tensor:
 
 
 def _network(network: Network, a: Tensors) -> Tensor:
-    def unit(x: Tensor, conv: str, norm: str, stride: int, relu: bool, residual: Tensor) -> Tensor:
-        kernel = a[f"{conv}/kernel"].permute(3, 2, 0, 1)
+    def unit(x: Tensor, name: str, stride: int, activation: str | None, residual: Tensor) -> Tensor:
+        kernel = a[f"params/{name}_conv/kernel"].permute(3, 2, 0, 1)
         kernel = kernel.to(x.dtype).contiguous(memory_format=torch.channels_last)
         h = _F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
-        vectors = [a[f"{norm}/{name}"] for name in ("mean", "var", "scale", "bias")]
-        return _norm(h, vectors, network.uses_batch(norm), residual, "relu" if relu else None)
+        vectors = [a[f"batch_stats/{name}_norm/{part}"] for part in ("mean", "var")]
+        vectors += [a[f"params/{name}_norm/{part}"] for part in ("scale", "bias")]
+        return _norm(h, vectors, network.uses_batch(name), residual, activation)
 
-    x = unit(a["images"].permute(0, 3, 1, 2), "conv1", "bn1", 2, True, None)
-    x = _F.max_pool2d(x, 3, 2, 1)
-    for index in (1, 2, 3, 4):
-        x = networks.stage(unit, index, x)
-    logits = x.mean((2, 3)) @ a["fc/kernel"].to(x.dtype) + a["fc/bias"].to(x.dtype)
-    return -logits.float().log_softmax(-1)[:, 0].mean()
+    x = unit(a["images"].permute(0, 3, 1, 2), "stem", 2, "relu", None)
+    x = _F.max_pool2d(x, 3, 2, ceil_mode=True)  # Flax's "SAME", on a map of even size
+    for at, stride, has_shortcut in stock.resnet_blocks(1, 2, 3, 4):
+        h = unit(unit(x, at + "a", 1, "relu", None), at + "b", stride, "relu", None)
+        x = unit(x, at + "shortcut", stride, None, None) if has_shortcut else x
+        x = unit(h, at + "c", 1, "relu", x)
+    kernel, bias = (a[f"params/head/{part}"].to(x.dtype) for part in ("kernel", "bias"))
+    logits = x.mean((2, 3)) @ kernel + bias
+    return logits if network.mode == "inference" else -logits.float().log_softmax(-1)[:, 0].mean()
 
 
 def kernel_that_ran(call: Callable[[], object], compiled: bool) -> str:

@@ -61,7 +61,7 @@ def table(results: Results) -> str:
         block = as_columns(["", *headings, ""], cells, numeric=range(1, 1 + len(headings)))
         lines += ["", printable(", ".join(group)), textwrap.indent(block, "  ")]
         for row in rows:
-            if (ratio := results.ratio(row)) and not row.case.startswith("ResNet"):
+            if (ratio := results.ratio(row)) and row.case[:1].isdigit():
                 by_name = layer_ratios.setdefault(f"{row.dtype}, {row.direction}", {})
                 by_name.setdefault(row.candidate, []).append(ratio)
     for kind, ratios in layer_ratios.items():

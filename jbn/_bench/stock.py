@@ -1,7 +1,7 @@
 """Networks in plain Flax linen, written as they are by people who have never heard of jbn."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jbn._bench.layers import EPSILON, MOMENTUM
 
 CLASSES = 1000
-DEPTHS = (3, 4, 6, 3)
+_DEPTHS = (3, 4, 6, 3)
 CONVOLUTION = "convolution"
 """The name by which a `jax.checkpoint` policy can keep the convolutions' outputs."""
 
@@ -24,7 +24,15 @@ _MOBILE_STAGES = (
 
 
 def _unit(
-    x: Array, name: str, width: int, size: int, stride: int = 1, groups: int = 1, *, train: bool
+    x: Array,
+    name: str,
+    width: int,
+    size: int,
+    stride: int = 1,
+    groups: int = 1,
+    *,
+    train: bool,
+    fixed: tuple[str, ...],
 ) -> Array:
     """A convolution and its norm, as children of the module that is running."""
     conv = nn.Conv(
@@ -37,31 +45,43 @@ def _unit(
         dtype=x.dtype,
         name=f"{name}_conv",
     )
-    norm = nn.BatchNorm(not train, -1, MOMENTUM, EPSILON, x.dtype, name=f"{name}_norm")
+    is_fixed = not train or name.startswith(fixed)
+    norm = nn.BatchNorm(is_fixed, -1, MOMENTUM, EPSILON, x.dtype, name=f"{name}_norm")
     return norm(checkpoint_name(conv(x), CONVOLUTION))
 
 
-class ResNet50(nn.Module):
+def resnet_blocks(*stages: int) -> Iterator[tuple[str, int, bool]]:
+    """The start of each block's names, its stride, and whether its shortcut has a convolution."""
+    for stage in stages:
+        for block in range(_DEPTHS[stage - 1]):
+            yield f"stage{stage}_{block}_", 2 if block == 0 and stage > 1 else 1, block == 0
+
+
+class _Network(nn.Module):
+    """The norms whose names start with one of `fixed` use their running statistics in training."""
+
+    fixed: tuple[str, ...] = ()
+
+
+class ResNet50(_Network):
     """ResNet-50 v1.5. With a `policy`, three parts of it are each under `nn.remat`."""
 
     policy: Callable[..., bool] | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        unit = functools.partial(_unit, train=train)
+        unit = functools.partial(_unit, train=train, fixed=self.fixed)
 
         def part(_: nn.Module, x: Array, stages: tuple[int, ...]) -> Array:
             if 1 in stages:
                 x = nn.max_pool(nn.relu(unit(x, "stem", 64, 7, 2)), (3, 3), (2, 2), "SAME")
-            for stage in stages:
-                for block in range(DEPTHS[stage - 1]):
-                    at, width = f"stage{stage}_{block}_", 32 * 2**stage
-                    stride = 2 if block == 0 and stage > 1 else 1
-                    h = nn.relu(unit(x, at + "a", width, 1))
-                    h = nn.relu(unit(h, at + "b", width, 3, stride))
-                    h = unit(h, at + "c", 4 * width, 1)
-                    x = unit(x, at + "shortcut", 4 * width, 1, stride) if block == 0 else x
-                    x = nn.relu(x + h)
+            for at, stride, has_shortcut in resnet_blocks(*stages):
+                width = 32 * 2 ** int(at.removeprefix("stage")[0])
+                h = nn.relu(unit(x, at + "a", width, 1))
+                h = nn.relu(unit(h, at + "b", width, 3, stride))
+                h = unit(h, at + "c", 4 * width, 1)
+                x = unit(x, at + "shortcut", 4 * width, 1, stride) if has_shortcut else x
+                x = nn.relu(x + h)
             return x
 
         for stages in ((1, 2), (3,), (4,)):
@@ -70,12 +90,12 @@ class ResNet50(nn.Module):
         return nn.Dense(CLASSES, dtype=x.dtype, name="head")(x.mean((1, 2)))
 
 
-class MobileNetV2(nn.Module):
+class MobileNetV2(_Network):
     """MobileNetV2 at width 1."""
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        unit, relu6 = functools.partial(_unit, train=train), jax.nn.relu6
+        unit, relu6 = functools.partial(_unit, train=train, fixed=self.fixed), jax.nn.relu6
         x = relu6(unit(x, "stem", 32, 3, 2))
         for stage, (expansion, width, blocks, stride) in enumerate(_MOBILE_STAGES, 1):
             for block in range(blocks):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jbn._bench import agreement, failures, layers, networks, programs
-from jbn._bench.cases import BOTH_WAYS, FORWARD, Case
+from jbn._bench.cases import BOTH_WAYS, Case, directions
 from jbn._bench.layers import Layer
 from jbn._bench.programs import Candidate, Workload
 from jbn._bench.results import Row
@@ -53,7 +53,8 @@ def _builders(case: Case, direction: str, work: Workload) -> dict[str, Builder]:
         name: functools.partial(programs.candidate, function, work[0], turns)
         for name, function in functions.items()
     }
-    if importlib.util.find_spec("torch") and not getattr(case, "masked", False):
+    has_twin = not case.masked if isinstance(case, Layer) else case.model == "ResNet-50"
+    if importlib.util.find_spec("torch") and has_twin:
         names = {"cpu": ["torch"], "gpu": ["torch", "torch-compile"]}.get(jax.default_backend(), [])
         builders |= {
             n: functools.partial(_torch, case, direction, work, n != "torch") for n in names
@@ -158,7 +159,7 @@ def measure(
     `announce` is told the direction and the candidate before each piece of work.
     """
     work = workload(case, jax.default_backend())
-    for direction in (BOTH_WAYS, FORWARD) if isinstance(case, Layer) else (BOTH_WAYS,):
+    for direction in directions(case):
         builders = {k: v for k, v in _builders(case, direction, work).items() if k not in skip}
         race = Race(case, direction, announce)
         race.enter(builders)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 CANDIDATES = (
-    "jbn", "jbn-functions", "jbn-recompute", "flax", "flax-accurate", "flax-checkpoint", "copy",
+    "jbn", "jbn-convert", "jbn-recompute", "flax", "flax-accurate", "flax-checkpoint", "copy",
     "torch", "torch-compile",
 )  # fmt: skip
 
@@ -64,7 +64,7 @@ def _cases(args: argparse.Namespace, on_cpu: bool) -> list["Case"]:
     dtypes = dict.fromkeys(args.dtype or ["float32" if on_cpu else "bfloat16"])
     every = [
         case
-        for case in cases.standard(batch, side, "float32", both_poolings=bool(args.target))
+        for case in cases.standard(batch, side, "float32")
         if isinstance(case, cases.Layer) or not args.layers
     ]
     chosen = [

@@ -180,7 +180,9 @@ class Snippet:
         # Other layers will share its trace, so the equations lose this layer's name.
         unnamed = source_info_util.new_source_info().name_stack
         self._eqns = [
-            eqn.replace(renamed(eqn.invars), source_info=eqn.source_info.replace(name_stack=unnamed))
+            eqn.replace(
+                renamed(eqn.invars), source_info=eqn.source_info.replace(name_stack=unnamed)
+            )
             for eqn in eqns
         ]
         self._inputs, self._outputs = inputs, renamed(outputs)

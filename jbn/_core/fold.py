@@ -32,7 +32,9 @@ def fold(
         bias: The norm's bias, or None.
         state: The norm's running statistics.
         epsilon: The norm's epsilon.
-        axis: The kernel's output-feature axis, or a tuple of them: -1 in Flax, 0 in PyTorch.
+        axis: The kernel's output-feature axis, or a tuple of them. It is -1 in Flax and 0 in
+            PyTorch, but for transposed convolutions: -2 in Flax with `transpose_kernel=True`, and
+            1 in PyTorch, where the convolution must then have no groups.
 
     Returns:
         The kernel in its own dtype, and the bias in float32 or wider.

@@ -22,6 +22,7 @@ class Machine(NamedTuple):
 # Two thirds of an H100's peak arithmetic, over its bandwidth.
 GPU = Machine(half_rate=200, full_rate=14, finishes_products=True)
 CPU = Machine(half_rate=4, full_rate=4, finishes_products=False)
+_STAYS_IN_CACHE = 2**18  # Further passes over so many bytes cost next to nothing.
 
 
 class Site(NamedTuple):
@@ -40,8 +41,9 @@ class Site(NamedTuple):
 
 def folding_pays(machine: Machine, site: Site) -> bool:
     """Whether to scale the kernel at each step, in place of the product's output."""
-    if not isinstance(site.output.size, int):
-        return True  # A symbolic batch is taken to be large.
+    # A symbolic batch is taken to be large.
+    if not isinstance(site.output.size, int) or _bytes(site.kernel) <= _STAYS_IN_CACHE:
+        return True
     # The backward pass no longer reads the product, and the forward pass may not write it.
     saved = 1 + 2 * site.is_one_call(machine)
     # Where the kernel is cast anyway, scaling it joins that pass, and only its gradient costs more.

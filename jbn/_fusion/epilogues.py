@@ -105,7 +105,9 @@ def find_activation(graph: Graph, z: Var, dtype: np.dtype) -> tuple[Activation |
 
 def _widened(function: Function, aval: Any) -> Function:
     """The function keeps its own dtype inside, so that its thresholds fall where they did."""
-    return lambda z: function(z.reshape(aval.shape).astype(aval.dtype)).astype(z.dtype).reshape(z.shape)
+    return lambda z: (
+        function(z.reshape(aval.shape).astype(aval.dtype)).astype(z.dtype).reshape(z.shape)
+    )
 
 
 def _on_its_mesh(activation: Activation, aval: Any) -> Activation:

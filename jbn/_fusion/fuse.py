@@ -33,8 +33,10 @@ class Fused(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Lets `fuse` decorate a method."""
-        return self if instance is None else type(self)(
-            self._function.__get__(instance, owner), self._input_statistics
+        return (
+            self
+            if instance is None
+            else type(self)(self._function.__get__(instance, owner), self._input_statistics)
         )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -20,6 +20,7 @@ from jbn._core.rules import varying_alike, varying_together
 from jbn._core.state import State
 from jbn._core.summary import Summary
 from jbn._kernels import gpu
+from jbn._kernels.anchor import sample
 from jbn._kernels.kernel import Kernel
 from jbn._kernels.layout import Layout
 
@@ -84,12 +85,12 @@ def scaled_product(
 
 def _anchor(form: _Form, x: Array, dtype: Any) -> Array:
     """For each channel, a number of the dtype of `x` near its mean, or 0 if that is near enough."""
-    mean, square = (
-        form.kernel.anchor(term, None, form.layout, dtype) for term in (x, x.astype(dtype) ** 2)
-    )
+    values, axes = sample(x, form.layout)
+    mean, square = ((values.astype(dtype) ** power).mean(axes) for power in (1, 2))
     is_far = mean**2 > _FAR**2 * (square - mean**2)
     info = jnp.finfo(x.dtype)
-    return jnp.where(is_far, lax.reduce_precision(mean, info.nexp, info.nmant), 0)
+    anchor = jnp.where(is_far, lax.reduce_precision(mean, info.nexp, info.nmant), 0)
+    return lax.optimization_barrier(anchor.reshape(form.layout.vector_shape(x.shape)))
 
 
 def _in_blocks(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:

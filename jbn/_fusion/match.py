@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jbn._compat.jaxprs import Atom, Snippet, type_of, variables
 from jbn._core.marks import NORM
-from jbn._core.normalize import Inputs, Plan
-from jbn._fusion import costs, epilogues, pointwise, producers, rewrite
+from jbn._core.normalize import Plan
+from jbn._fusion import costs, epilogues, pointwise, pooling, producers, rewrite
 from jbn._fusion.epilogues import NotTaken
 from jbn._fusion.graph import Graph
 from jbn._fusion.producers import NoProducer, Producer
@@ -27,6 +27,7 @@ class Match:
         place: The position in the jaxpr after which it can run.
         delayed: Equations that must move to after it.
         constants: The kernel and the shift, if they were folded while tracing.
+        window: Of the max pooling that it takes in.
         reasons: Why more was not done.
     """
 
@@ -39,6 +40,7 @@ class Match:
     recipe: Recipe | None = None
     operands: Any = None
     constants: tuple[Any, Any] | None = None
+    window: pooling.Window | None = None
     reasons: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -66,6 +68,8 @@ def find_all(graph: Graph) -> list[Match]:
                 step(graph, match, sums)
             except (NotTaken, NoProducer) as reason:
                 match.reasons.append(str(reason))
+        if found := pooling.find(graph, match.results[0]):
+            match.results[0], match.window = found[0].outvars[0], found[1]
     return matches[::-1]
 
 
@@ -131,21 +135,21 @@ def fits_float16(kernel: jax.Array, axis: int, shift: jax.Array) -> bool:
     info = jnp.finfo(jnp.float16)
     largest = abs(kernel).max([a for a in range(kernel.ndim) if a != axis])
     is_precise = (largest == 0) | (largest >= 16 * float(info.smallest_normal))
-    return bool((is_precise & (jnp.maximum(largest, abs(shift)) <= float(info.max))).all())
+    return bool(is_precise.all() & (jnp.maximum(largest, abs(shift)) <= float(info.max)).all())
 
 
 def _recipe(graph: Graph, match: Match, producer: Producer) -> tuple[Recipe, Operands]:
     plan, product = match.plan, producer.products[0]
-    made = {producer.kernel, *producer.skipped, *(eqn.outvars[0] for eqn in producer.eqns)}
-    read = variables(atom for eqn in producer.eqns for atom in eqn.invars)
-    others: list[Any] = [var for var in dict.fromkeys(read) if var not in made]
+    others = producer.others
     linear = Snippet(producer.eqns, [producer.kernel, *others], [producer.output], producer.skipped)
-    factor: Atom = next(a for a in variables(product.invars) if a in made)
+    factor: Atom = next(a for a in variables(product.invars) if a not in others)
 
     is_dense = product.params.get("feature_group_count", 1) == 1
     kernel = type_of(producer.kernel)
     has_residual = match.inputs.residual is not None
-    site = costs.Site(type_of(producer.output), kernel, plan.output.activation, has_residual, is_dense)
+    site = costs.Site(
+        type_of(producer.output), kernel, plan.output.activation, has_residual, is_dense
+    )
     machines = (costs.GPU, costs.CPU)
     if plan.output.kernel is not table.AUTOMATIC:
         machines = (costs.GPU if plan.output.kernel is gpu.KERNEL else costs.CPU,) * 2

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jbn._compat.jaxprs import Atom, type_of
+from jbn._compat.jaxprs import Atom, type_of, variables
 from jbn._fusion import channels
 from jbn._fusion.graph import Graph, is_cast, is_float, widens
 
@@ -29,6 +29,13 @@ class Producer(NamedTuple):
     output: Var
     bias: Atom | None
     skipped: dict[Var, Atom]
+
+    @property
+    def others(self) -> list[Var]:
+        """What the equations read beside the kernel, such as the product's input."""
+        made = {self.kernel, *self.skipped, *(eqn.outvars[0] for eqn in self.eqns)}
+        read = variables(atom for eqn in self.eqns for atom in eqn.invars)
+        return [var for var in dict.fromkeys(read) if var not in made]
 
     @property
     def has_narrow_range(self) -> bool:
@@ -80,7 +87,11 @@ def find(graph: Graph, x: Atom, axis: int, *, whole_way: bool = False) -> Produc
 def _add(waiting: dict[Var, int], eqn: JaxprEqn, found: channels.Sources) -> None:
     for position, axis in found.items():
         atom = eqn.invars[position]
-        if not isinstance(atom, Var) or not is_float(atom) or waiting.setdefault(atom, axis) != axis:
+        if (
+            not isinstance(atom, Var)
+            or not is_float(atom)
+            or waiting.setdefault(atom, axis) != axis
+        ):
             raise NoProducer(_NOT_A_PRODUCT)
 
 

@@ -24,6 +24,7 @@ class Row:
         product: `"folded"`, `"folded while tracing"`, `"input statistics"`, or None if the
             convolution or matrix product in front stays as it is.
         only_on: `"gpu"` or `"cpu"` if that rewrite pays on one of the two alone.
+        pooling: Whether it takes in the max pooling after it.
         reasons: Why more was not fused.
     """
 
@@ -33,13 +34,19 @@ class Row:
     activation: str | None = None
     product: str | None = None
     only_on: str | None = None
+    pooling: bool = False
     reasons: tuple[str, ...] = ()
 
     @property
     def fused(self) -> str:
         """All that was fused, in a few words."""
         where = f" (on a {self.only_on.upper()})" if self.only_on else ""
-        parts = (self.product and self.product + where, self.residual and "residual", self.activation)
+        parts = (
+            self.product and self.product + where,
+            self.residual and "residual",
+            self.activation,
+            self.pooling and "max pooling",
+        )
         return ", ".join(part for part in parts if part) or "nothing"
 
 
@@ -47,8 +54,9 @@ class Row:
 class FusionReport:
     """What `explain` returns: a row for each call of a norm, in order. It prints as a table.
 
-    Each row has a `name`, a `shape`, and these facts: `residual`, `activation`, `product` and
-    `only_on` say what was fused, `fused` puts that in words, and `reasons` says why no more was.
+    Each row has a `name`, a `shape`, and these facts: `residual`, `activation`, `product`,
+    `only_on` and `pooling` say what was fused, `fused` puts that in words, and `reasons` says why
+    no more was.
     """
 
     rows: tuple[Row, ...]
@@ -91,11 +99,12 @@ def row_for(match: Match, graph: Graph, names: Mapping[Var, str]) -> Row:
             only_on = "gpu" if recipe.on_gpu else "cpu"
     return Row(
         name,
-        type_of(match.results[0]).shape,
+        type_of(match.eqn.outvars[0]).shape,
         inputs.residual is not None,
         activation and activation.name,
         product,
         only_on,
+        match.window is not None,
         tuple(match.reasons),
     )
 

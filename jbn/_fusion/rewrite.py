@@ -73,7 +73,9 @@ def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
 def _in_turn(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
     (x,) = recipe.linear(operands.kernel, *operands.others)
     if operands.bias is not None:
-        x = x + operands.bias.astype(x.dtype).reshape(recipe.plan.output.layout.vector_shape(x.shape))
+        x = x + operands.bias.astype(x.dtype).reshape(
+            recipe.plan.output.layout.vector_shape(x.shape)
+        )
     return normalize(recipe.plan, inputs._replace(x=x))
 
 
@@ -133,7 +135,11 @@ def _from_input(recipe: Recipe, layout: Pointwise, operands: Operands, inputs: I
     def out(placed: Array) -> Any:
         result = layout.result
         shift = meshes.spread_like(result, layout.result_order[-1:], placed)
-        return meshes.spread_as_it_is(result, placed), shift, *spread_of_statistics(plan, inputs, placed)
+        return (
+            meshes.spread_as_it_is(result, placed),
+            shift,
+            *spread_of_statistics(plan, inputs, placed),
+        )
 
     product, shift, *statistics = _compiler_sharded(
         compute, out, operands, inputs._replace(residual=None)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jbn._kernels.layout import Layout, in_segments, longest_run
+from jbn._kernels.layout import Layout, Run, in_segments, longest_run
 
 _ONE_IN = 64
 _FEWEST_SAMPLES = 64
@@ -39,25 +39,35 @@ def sampled_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike)
     run = longest_run(x.shape, layout)
     if run is None or x.size == 0:
         return full_mean(x, mask, layout, dtype)
+    if mask is None:
+        taken, axes = sample(x, layout)
+        return taken.astype(dtype).mean(axes).reshape(layout.vector_shape(x.shape))
+    sizes = [x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape)]
+    mask, axes = run.cut(jnp.broadcast_to(mask, sizes)), run.reduced_axes(layout)
+    index, weight = _first_counted(mask, run.row_axis, _one_in(x, layout, run))
+    taken = jnp.take_along_axis(run.cut(x), index, run.row_axis, mode="promise_in_bounds")
+    weight = weight.astype(dtype)
+    total = weight.sum(axes)
+    mean = jnp.where(weight == 0, 0, weight * taken.astype(dtype)).sum(axes)
+    mean /= jnp.where(total == 0, 1, total)
+    return mean.reshape(layout.vector_shape(x.shape))
+
+
+def sample(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:
+    """About one value in 64 of each channel, and the axes that they lie along."""
+    run = longest_run(x.shape, layout)
+    if run is None:
+        return x, layout.axes
+    taken = math.ceil(run.length / _one_in(x, layout, run))
+    first = (run.length - taken) // 2
+    rows = lax.slice_in_dim(run.cut(x), first, first + taken, axis=run.row_axis)
+    return rows, run.reduced_axes(layout)
+
+
+def _one_in(x: Array, layout: Layout, run: Run) -> int:
     count = layout.count(x.shape)
     one_in = min(count // _FEWEST_SAMPLES, _ONE_IN) if isinstance(count, int) else _ONE_IN
-    one_in = max(min(one_in, run.length), 1)
-    rows, axes = run.cut(x), run.reduced_axes(layout)
-    if mask is None:
-        taken = math.ceil(run.length / one_in)
-        first = (run.length - taken) // 2
-        sample = lax.slice_in_dim(rows, first, first + taken, axis=run.row_axis)
-        mean = sample.astype(dtype).mean(axes)
-    else:
-        sizes = [x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape)]
-        mask = run.cut(jnp.broadcast_to(mask, sizes))
-        index, weight = _first_counted(mask, run.row_axis, one_in)
-        sample = jnp.take_along_axis(rows, index, run.row_axis, mode="promise_in_bounds")
-        weight = weight.astype(dtype)
-        total = weight.sum(axes)
-        mean = jnp.where(weight == 0, 0, weight * sample.astype(dtype)).sum(axes)
-        mean /= jnp.where(total == 0, 1, total)
-    return mean.reshape(layout.vector_shape(x.shape))
+    return max(min(one_in, run.length), 1)
 
 
 def _first_counted(mask: Array, axis: int, segment: int) -> tuple[Array, Array]:

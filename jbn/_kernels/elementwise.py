@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jbn._compat import jaxprs
-from jbn._compat.jaxprs import Atom, Flat, type_of, variables
+from jbn._compat.jaxprs import Flat, type_of, variables
 
 _POINTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e

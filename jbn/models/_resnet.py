@@ -11,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jbn._compat.nnx_versions import ModuleList
 from jbn._core import checks
 from jbn._core.recompute import keep_norm_inputs
+from jbn._fusion.pooling import Window, max_pool
 from jbn._weights.hub import resolve_weights
 from jbn._weights.report import TransferError
 from jbn._weights.transfer import transfer
-from jbn.models._pooling import max_pool
 from jbn.models._small_maps import convolve
 from jbn.nnx import BatchNorm, conv_norm
 
@@ -22,6 +22,7 @@ Weights = str | os.PathLike[str] | None
 
 _KERNEL_INIT = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")
 _WIDTHS = (64, 128, 256, 512)
+_WINDOW = Window((1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0)))
 
 
 class _Parts(NamedTuple):
@@ -103,7 +104,7 @@ def _blocks(blocks: Sequence[Any], x: Array) -> Array:
 
 
 def _early(stem: Sequence[Any], blocks: Sequence[Any], x: Array) -> Array:
-    return _blocks(blocks, max_pool(conv_norm(stem[0], stem[1], x)))
+    return _blocks(blocks, max_pool(_WINDOW, conv_norm(stem[0], stem[1], x)))
 
 
 class ResNet(nnx.Module):

@@ -10,9 +10,12 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from jbn._compat.nnx_versions import read
+from jbn._core.activation import ActivationLike
+from jbn._core.bias_activation import bias_activation
+from jbn._core.fold import fold
+from jbn._fusion.match import fits_float16
 from jbn._tools.nnx_graph import Graph, retype
-from jbn.nnx._conv_norm import fold_layers
-from jbn.nnx._layer import is_frozen, output_dtype, variable_dtypes
+from jbn.nnx._layer import is_frozen, output_dtype, state_of, variable_dtypes
 from jbn.nnx._pairing import Pair, find_pairs
 from jbn.nnx._variables import Frozen, own_behaviour
 
@@ -22,7 +25,7 @@ M = TypeVar("M", bound=nnx.Module)
 class FoldedNorm(nnx.Module):
     """What remains of a folded norm: its residual, activation and output dtype."""
 
-    activation: str | None
+    activation: ActivationLike
     dtype: DTypeLike | None
     variable_dtypes: tuple[Any, ...]
     frozen_stats: bool
@@ -43,10 +46,8 @@ class FoldedNorm(nnx.Module):
                 "batch statistics. Train the model that was given to `folded`."
             )
         dtype = output_dtype(self.dtype, self.variable_dtypes, x, residual)
-        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        y = y if residual is None else y + residual
-        y = y if self.activation is None else getattr(jax.nn, self.activation)(y)
-        return y.astype(dtype)
+        x = x.astype(jnp.promote_types(x.dtype, dtype))
+        return bias_activation(x, None, residual=residual, activation=self.activation).astype(dtype)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` set the mode of a model that has no other norm left.
@@ -57,11 +58,11 @@ class FoldedNorm(nnx.Module):
 
 
 def folded(model: M, /, *args: object, **kwargs: object) -> M:
-    """Returns a copy in eval mode, with norms folded into the Conv or Linear before them.
+    """Returns a copy in eval mode, with norms folded into the layer before them.
 
-    A norm is folded where it is the sole consumer of an `nnx.Conv` or `nnx.Linear`, and each of
-    the two is called once. A module without variables takes its place, to add the residual and
-    apply the activation. Any other norm stays as it is.
+    A norm is folded where it is the sole consumer of an `nnx.Conv`, `nnx.ConvTranspose` or
+    `nnx.Linear`, and each of the two is called once. A module without variables takes its place, to
+    add the residual and apply the activation. Any other norm stays as it is.
 
     Args:
         model: Any NNX module, with Flax's or jbn's norms. It does not change.
@@ -83,7 +84,7 @@ def folded(model: M, /, *args: object, **kwargs: object) -> M:
     if not any(done):
         raise ValueError(
             "`folded` found no norm to fold. A norm must use finite running statistics on the last "
-            "axis, and be the sole consumer of an `nnx.Conv` or `nnx.Linear` that is called once."
+            "axis, and be the sole consumer of a convolution or `nnx.Linear` that is called once."
         )
     return result
 
@@ -94,8 +95,8 @@ def _fold(modules: dict[str, Any], pair: Pair) -> bool:
         return False
     # Never narrower than the layer computes in, which would add a rounding.
     dtype = jnp.promote_types(read(conv.kernel).dtype, pair.dtype)
-    kernel, bias = (array.astype(dtype) for array in fold_layers(conv, norm))
-    if not all(_survives(array, pair.dtype) for array in (kernel, bias)):
+    kernel, bias = (array.astype(dtype) for array in _fold_layers(conv, norm, pair.axis))
+    if not _survives(kernel, bias, pair):
         return False
 
     # New variables, so that a layer that shared the old ones keeps its values.
@@ -115,8 +116,25 @@ def _fold(modules: dict[str, Any], pair: Pair) -> bool:
     return True
 
 
-def _survives(array: Array, dtype: DTypeLike) -> bool:
-    return isinstance(array, Tracer) or bool(jnp.isfinite(array.astype(dtype)).all())
+def _fold_layers(conv: Any, norm: nnx.BatchNorm, axis: int) -> tuple[Array, Array]:
+    """Returns the folded kernel and bias, in at least float32. Layers may be stacked."""
+
+    def fold_one(kernel: Array, *rest: Any) -> tuple[Array, Array]:
+        wide = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
+        return fold(wide, *rest, epsilon=norm.epsilon, axis=axis)
+
+    folder: Any = fold_one
+    for _ in read(norm.mean).shape[:-1]:
+        folder = jax.vmap(folder)
+    return folder(*map(read, (conv.kernel, conv.bias, norm.scale, norm.bias)), state_of(norm))
+
+
+def _survives(kernel: Array, bias: Array, pair: Pair) -> bool:
+    if isinstance(kernel, Tracer) or isinstance(bias, Tracer):
+        return True
+    if pair.dtype == jnp.float16:
+        return fits_float16(kernel, kernel.ndim + pair.axis, bias)
+    return all(jnp.isfinite(array.astype(pair.dtype)).all() for array in (kernel, bias))
 
 
 def _computes_its_value(variable: nnx.Variable) -> bool:

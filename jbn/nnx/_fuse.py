@@ -106,19 +106,38 @@ def call_on_models(
     if marks.tracing.value is not None:
         return call_fused(lambda: function(*args, **kwargs), input_statistics)
     leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
+    originals = list(filter(_is_node, leaves))
 
     def call() -> Any:
         with nnx.merge_context(_TAG, True) as context:
             nodes = context.merge(*given)
+        structure, before = _contents(nodes)
+        before = {path: jax.tree.leaves(value) for path, value in before}
         args, kwargs = _with_nodes(tree, _without_nodes(leaves), nodes)
         results, shape = jax.tree.flatten(function(*args, **kwargs), is_leaf=_is_node)
-        with nnx.split_context(_TAG) as context:
-            changed = context.split([nodes, list(filter(_is_node, results))])
-        return changed, _without_nodes(results), shape
+        made, (new_structure, after) = list(filter(_is_node, results)), _contents(nodes)
+        if made or new_structure != structure:
+            with nnx.split_context(_TAG) as context:
+                return context.split([nodes, made]), _without_nodes(results), shape
+        # Writing back the rest too would fail for a model that an outer `jit` closes over.
+        changed = [(path, value) for path, value in after if _differs(value, before[path])]
+        return (None, nnx.from_flat_state(changed)), results, shape
 
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
-            given = context.split(list(filter(_is_node, leaves)))
-        changed, results, shape = call_fused(call, input_statistics, strict=strict)
+            given = context.split(originals)
+        (structure, state), results, shape = call_fused(call, input_statistics, strict=strict)
+        if structure is None:
+            nnx.update(originals, state)
+            return jax.tree.unflatten(shape, results)
         with nnx.merge_context(_TAG, False) as context:
-            return _with_nodes(shape, results, context.merge(*changed)[1])
+            return _with_nodes(shape, results, context.merge(structure, state)[1])
+
+
+def _contents(nodes: list[Any]) -> tuple[object, Any]:
+    structure, state = nnx.split(nodes)
+    return structure, nnx.to_flat_state(state)
+
+
+def _differs(value: object, leaves: list[Any]) -> bool:
+    return list(map(id, jax.tree.leaves(value))) != list(map(id, leaves))

@@ -1,4 +1,4 @@
-"""Finding the norms that are the sole consumer of a Conv or Linear.
+"""Finding the norms that are the sole consumer of a convolution or linear layer.
 
 A copy of the model is traced with each such layer's output, and each norm's input, tagged by
 name. Uses are then counted in the jaxpr: comparing arrays by identity would miss the second use
@@ -6,6 +6,7 @@ of `h` in `norm(h) + h`.
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -13,22 +14,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
-from jbn._compat.jax_versions import inner_jaxprs
+from jbn._compat.jaxprs import bodies
 from jbn._compat.nnx_versions import REWRITERS, has_custom_promotion, read
+from jbn._fusion import graph as jaxpr_graph
+from jbn._fusion import producers
+from jbn._fusion.epilogues import after_casts
 from jbn._tools.nnx_graph import Graph, copy_of, retype
-from jbn.nnx._conv_norm import (
-    Producer,
-    acts_on_last_axis,
-    is_plain_conv,
-    is_plain_norm,
-    is_real,
-    kernel_can_take_scale,
-)
+from jbn.nnx._conv_norm import is_plain_conv, is_plain_norm
 from jbn.nnx._layer import BatchNorm, uses_running_statistics
 
 _TAG = "jbn.folded:"
@@ -37,11 +35,17 @@ _CHANGED_BY_FOLDING = ("kernel", "bias", "scale", "mean", "var")
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """The paths of a layer and of the norm after it, and the dtype of the layer's output."""
+    """The paths of a layer and of the norm after it.
+
+    Attributes:
+        dtype: Of the layer's output.
+        axis: Its kernel's axis of output channels, counted from the end.
+    """
 
     conv: str
     norm: str
     dtype: Any
+    axis: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +58,7 @@ class _Notes:
     unfit: bool = False
     dtype: Any = None
     kernel_ndim: int = 0
+    axis: int | None = None
 
 
 def find_pairs(model: nnx.Module, args: tuple, kwargs: dict) -> list[Pair]:
@@ -71,27 +76,30 @@ def find_pairs(model: nnx.Module, args: tuple, kwargs: dict) -> list[Pair]:
         leaves = jax.tree.leaves((outputs, nnx.state(twin)))
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-    jaxprs = list(_nested(jax.make_jaxpr(run)().jaxpr))
+    jaxprs = list(_nested(jax.make_jaxpr(run)()))
     calls = collections.Counter(_tagged(eqn) for jaxpr in jaxprs for eqn in jaxpr.eqns)
     graph = Graph.of(model, "folded")
     modules = graph.modules
     rewritten = {id(m) for p, m in modules.items() if graph.wrapper_of(p, REWRITERS) is not None}
     return [
-        Pair(conv, norm, notes[conv].dtype)
+        Pair(conv, norm, notes[conv].dtype, axis)
         for jaxpr in jaxprs
         for conv, norm in _sole_uses(jaxpr)
         if all(calls[path] == 1 and not notes[path].unfit for path in (conv, norm))
         and id(modules[conv]) not in rewritten
-        and _fit_together(modules[conv], modules[norm], notes[conv].kernel_ndim)
+        and (axis := notes[conv].axis) is not None
+        and _fit_together(modules[conv], modules[norm], notes[conv].kernel_ndim, axis)
     ]
 
 
-def _fit_together(conv: Producer, norm: nnx.BatchNorm, kernel_ndim: int) -> bool:
+def _fit_together(conv: Any, norm: nnx.BatchNorm, kernel_ndim: int, axis: int) -> bool:
     if not (is_plain_conv(type(conv)) and is_plain_norm(type(norm))):
         return False
     # Layers stacked for a scan have leading axes that their calls do not see.
     shape = read(conv.kernel).shape
-    return read(norm.mean).shape == (*shape[:-kernel_ndim], shape[-1]) and is_real(conv, norm)
+    variables = (conv.kernel, conv.bias, norm.scale, norm.bias, norm.mean, norm.var)
+    is_real = all(jnp.issubdtype(read(v).dtype, jnp.floating) for v in variables if v is not None)
+    return is_real and read(norm.mean).shape == (*shape[:-kernel_ndim], shape[axis])
 
 
 @functools.cache
@@ -119,9 +127,34 @@ def _call_conv(conv: Any, inputs: Array, *args: object, **kwargs: object) -> Arr
     notes = conv.folding_notes
     y = notes.cls.__call__(conv, inputs, *args, **kwargs)
     notes.dtype, notes.kernel_ndim = y.dtype, read(conv.kernel).ndim
-    notes.unfit |= not jnp.issubdtype(y.dtype, jnp.floating)
-    notes.unfit |= not kernel_can_take_scale(conv, inputs, notes.cls)
+    notes.axis = _kernel_axis(conv, notes.cls, inputs)
     return checkpoint_name(y, _TAG + notes.path)
+
+
+def _kernel_axis(conv: Any, cls: type, x: Array) -> int | None:
+    """The axis of the kernel whose scaling scales the output's channels, and does nothing else.
+
+    A custom convolution function may standardize or quantize the kernel, and then there is none.
+    """
+
+    def call(kernel: Array, x: Array) -> Array:
+        twin = copy.copy(conv)
+        vars(twin).update(kernel=nnx.Variable(kernel), bias=None, use_bias=False)
+        return cls.__call__(twin, x)
+
+    kernel = read(conv.kernel)
+    graph = jaxpr_graph.Graph(traced := jax.make_jaxpr(call)(kernel, x))
+    try:
+        found = producers.find(
+            graph, graph.outputs[0], traced.out_avals[0].ndim - 1, whole_way=True
+        )
+    except producers.NoProducer:
+        return None
+    others = graph.behind(found.others)
+    is_read_elsewhere = any(atom is found.kernel for eqn in others for atom in eqn.invars)
+    if found.kernel is not graph.inputs[0] or found.bias is not None or is_read_elsewhere:
+        return None
+    return found.axis - kernel.ndim
 
 
 def _call_norm(
@@ -129,7 +162,8 @@ def _call_norm(
 ) -> Array:
     notes = norm.folding_notes
     notes.unfit |= not uses_running_statistics(norm, use_running_average)
-    notes.unfit |= not acts_on_last_axis(norm, jnp.ndim(x)) or has_custom_promotion(norm)
+    is_last = np.ravel(norm.axis).tolist() in ([-1], [jnp.ndim(x) - 1])
+    notes.unfit |= not is_last or has_custom_promotion(norm)
     # jbn's layer reads NaN under a mask as 0, which no kernel can do.
     notes.unfit |= isinstance(norm, BatchNorm) and kwargs.get("mask") is not None
     x = checkpoint_name(jnp.asarray(x), _TAG + notes.path)
@@ -142,20 +176,18 @@ def _tagged(eqn: JaxprEqn) -> str | None:
     return eqn.params["name"].removeprefix(_TAG) if is_tag else None
 
 
-def _sole_uses(jaxpr: Jaxpr) -> Iterator[tuple[str, str]]:
+def _sole_uses(jaxpr: jaxpr_graph.Graph) -> Iterator[tuple[str, str]]:
     """Yields the paths of two tags wherever the second is the only use of the first."""
-    inputs = [var for eqn in jaxpr.eqns for var in eqn.invars]
-    uses = collections.Counter(map(id, [*inputs, *jaxpr.outvars]))
-    tags = [(path, eqn) for eqn in jaxpr.eqns if (path := _tagged(eqn)) is not None]
-    made_by = {id(eqn.outvars[0]): path for path, eqn in tags}
-    for path, eqn in tags:
-        if (source := id(eqn.invars[0])) in made_by and uses[source] == 1:
-            yield made_by[source], path
-
-
-def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    """Yields the jaxpr and those inside it, once for each place that calls them."""
-    yield jaxpr
     for eqn in jaxpr.eqns:
-        for inner in inner_jaxprs(eqn):
+        if (first := _tagged(eqn)) is not None:
+            user = jaxpr.only_user(after_casts(jaxpr, eqn.outvars[0], np.dtype(float)))
+            if user and (second := _tagged(user)) is not None:
+                yield first, second
+
+
+def _nested(body: object) -> Iterator[jaxpr_graph.Graph]:
+    """Yields the jaxpr and those inside it, once for each place that calls them."""
+    yield (jaxpr := jaxpr_graph.Graph(body))
+    for eqn in jaxpr.eqns:
+        for inner in bodies(eqn):
             yield from _nested(inner)

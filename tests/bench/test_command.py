@@ -75,7 +75,7 @@ def test_a_candidate_that_kills_the_process_becomes_a_row(monkeypatch):
 
 
 def test_a_short_run_starts_with_one_case_of_each_kind():
-    every = cases.standard(256, 224, "bfloat16", both_poolings=False)
+    every = cases.standard(256, 224, "bfloat16")
     ordered = cases.most_telling_first(every)
     assert sorted(map(str, ordered)) == sorted(map(str, every))
     assert [case.label for case in ordered[:4]] == [
@@ -88,8 +88,8 @@ def test_a_short_run_starts_with_one_case_of_each_kind():
 
 @pytest.mark.slow
 def test_every_candidate_can_be_left_out():
-    every = cases.standard(2, 32, "float32", both_poolings=False)
-    names = {name for case in (every[0], every[-4]) for name in programs.functions(case, "forward")}
+    every = cases.standard(2, 32, "float32")
+    names = {name for case in (every[0], every[-7]) for name in programs.functions(case, "forward")}
     assert names | {"copy", "torch", "torch-compile"} == set(bench.CANDIDATES)
 
 

@@ -90,7 +90,7 @@ def test_a_small_layer_gets_more_data_than_a_cache_holds_and_long_launches():
     ids=lambda case: case.label,
 )
 def test_pytorch_computes_the_same_cases(case):
-    rows = list(timing.measure(case, 1, skip=["flax", "flax-accurate", "jbn-functions", "copy"]))
+    rows = list(timing.measure(case, 1, skip=["flax", "flax-accurate", "jbn-convert", "copy"]))
     assert {(r.candidate, r.ran, r.problem) for r in rows} == {
         ("jbn", None, None),
         ("torch", "native", None),

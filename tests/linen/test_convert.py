@@ -136,7 +136,7 @@ def test_bad_options():
     with pytest.raises(TypeError, match="Did you mean `momentum`"):
         convert(Block(), momentun=0.5)
     with pytest.raises(ValueError, match="activation"):
-        convert(Block(), activation="gelu")
+        convert(Block(), activation="softmax")
 
 
 def test_a_norm_without_statistics_is_found_again_behind_a_cached_jit():

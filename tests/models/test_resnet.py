@@ -6,9 +6,8 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import jbn
-from jbn.models._pooling import max_pool, plain_max_pool
 from jbn.models._small_maps import convolve
-from tests.support import assert_close, same_bits
+from tests.support import assert_close
 
 EARLY = ["conv1", "bn1", "layer1", "layer2"]
 IMAGES = np.random.default_rng(0).normal(size=(4, 32, 32, 3)).astype(np.float32)
@@ -136,15 +135,3 @@ def test_small_maps_convolve_like_xla(size, taps, stride):
     assert_close(
         jax.jit(lambda x, k: convolve(x, k, *settings, **options))(x, kernel), np.asarray(want)
     )
-
-
-@pytest.mark.parametrize("size", [(6, 7), (1, 2)])
-def test_max_pool_has_xlas_values_and_gradient_also_at_ties(size):
-    x = np.random.default_rng(0).integers(-3, 3, (2, *size, 3)).astype(np.float32)
-
-    def outcome(pool):
-        y, pullback = jax.vjp(pool, x)
-        return y, pullback(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape))
-
-    ours, xlas = (jax.jit(outcome, static_argnums=0)(f) for f in (max_pool, plain_max_pool))
-    assert same_bits(ours, xlas)

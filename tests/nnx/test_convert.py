@@ -71,7 +71,7 @@ class Halved(nnx.BatchNorm):
         ("net/head", {}, ValueError, "found no `nnx.BatchNorm`"),
         ("done", {}, ValueError, "nothing to do"),
         ("net", {"unbaised": True}, TypeError, "Did you mean `unbiased`"),
-        ("net", {"activation": "gelu"}, ValueError, "activation"),
+        ("net", {"activation": "softmax"}, ValueError, "elementwise"),
         ("net", {"implementation": "cudnn"}, ValueError, "implementation"),
         ("net", {"momentum": 1.5}, ValueError, "momentum"),
         (["net", "done"], {"track_running_stats": False}, ValueError, "frozen statistics"),

@@ -13,6 +13,7 @@ from tests.nnx.common import (
     Wired,
     close,
     conv,
+    host_init,
     linear,
     nodes,
     norm,
@@ -44,6 +45,10 @@ def through(change):
     return lambda x, k, *args, **kwargs: jax.lax.conv_general_dilated(x, change(k), *args, **kwargs)
 
 
+def transposed(**options):
+    return nnx.ConvTranspose(4, 4, (3, 3), kernel_init=host_init(0), rngs=nnx.Rngs(0), **options)
+
+
 def by_products(x, kernel, *args, **kwargs):
     taps = [jnp.einsum("nhwi,io->nhwo", x, kernel[i, 1]) for i in range(3)]
     return sum(taps) + jnp.stack(taps, axis=1).sum(1)
@@ -56,6 +61,9 @@ def by_products(x, kernel, *args, **kwargs):
         (lambda: conv(4, 4, feature_group_count=4, use_bias=False), {"use_scale": False}),
         (lambda: linear(4, 4), {"use_scale": False, "use_bias": False, "cls": nnx.BatchNorm}),
         (lambda: conv(4, 4, conv_general_dilated=by_products), {"axis": 3}),
+        (lambda: conv(4, 4, conv_general_dilated=through(lambda k: k.swapaxes(2, 3))), {}),
+        (lambda: transposed(strides=2), {"activation": "gelu"}),
+        (lambda: transposed(transpose_kernel=True), {"activation": jnp.tanh}),
         pytest.param(
             lambda: conv(4, 4, (3,), mask=1.0 * (normal((3, 4, 4)) > 0)), {"epsilon": 1}, marks=slow
         ),
@@ -133,7 +141,7 @@ UNFOLDABLE = [
     (lambda: conv(4, 4, conv_general_dilated=through(lambda k: k[..., ::-1])), {}),
     (lambda: conv(4, 4, conv_general_dilated=through(lambda k: k + 1)), {}),
     (lambda: conv(4, 4, conv_general_dilated=through(jnp.round)), {}),
-    (lambda: conv(4, 4, conv_general_dilated=through(lambda k: k.swapaxes(2, 3))), {}),
+    (lambda: conv(4, 4, conv_general_dilated=through(lambda k: k * k)), {}),
     (lambda: Squared(4, 4, rngs=nnx.Rngs(0)), {}),
     (lambda: linear(4, 4), {"axis": 1}),
     (lambda: linear(4, 4), {"track_running_stats": False}),
@@ -146,8 +154,8 @@ def test_nothing_is_folded_where_that_would_be_wrong(layer, options):
     x, first, second = normal((2, 4, 4, 4)), layer(), norm(4, use_running_average=True, **options)
     with pytest.raises(ValueError, match="no norm to fold"):
         jbn.nnx.folded(nnx.Sequential(first, second), x)
-    fused = jax.make_jaxpr(lambda x: jbn.nnx.conv_norm(first, second, x))(x)
-    assert str(fused) == str(jax.make_jaxpr(lambda x: second(first(x)))(x))
+    roughen((first, second))
+    close(jax.jit(lambda x: jbn.nnx.conv_norm(first, second, x))(x), second(first(x)))
 
 
 @pytest.mark.skipif(not hasattr(nnx, "WeightNorm"), reason="uses what Flax 0.12 added")

@@ -1,0 +1,95 @@
+"""A 1x1 convolution and its norm, fused and not, against float64."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbn._check import problems, reference
+from jbn._check.problems import Keywords
+from jbn._core.batch_norm import batch_norm
+from jbn._fusion.fuse import fuse
+
+INPUTS = ("ordinary", "large mean", "collinear", "after a large bias")
+_SHAPE, _OUTPUTS = (8, 32, 32, 16), 96
+
+
+class Block(NamedTuple):
+    """A problem. The convolution reads `x` in `dtype`, and casts its float32 kernel to that."""
+
+    input: str
+    dtype: str
+    training: bool
+    activation: str | None = "relu"
+
+
+def arrays_for(block: Block) -> Keywords:
+    """Seeded arrays. The running statistics are near those of the convolution's output."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(0, 1, _SHAPE)
+    kernel = rng.normal(0, 0.25, (_SHAPE[-1], _OUTPUTS))
+    if block.input == "large mean":
+        x += 60
+    elif block.input == "collinear":  # The kernel removes what the channels have in common.
+        x, kernel = x[..., :1] + 0.03 * rng.normal(0, 1, _SHAPE), kernel - kernel.mean(0)
+    elif block.input == "after a large bias":
+        x = np.maximum(x * rng.uniform(0.1, 1, _SHAPE[-1]) + rng.normal(0, 20, _SHAPE[-1]), 0)
+    arrays, _ = problems.problem((*_SHAPE[:-1], _OUTPUTS), block.dtype, residual=True)
+    arrays |= {"x": x.astype(jnp.dtype(block.dtype)), "kernel": kernel.astype(np.float32)}
+    y = _product(arrays)
+    mean, var = (np.float32(1.01) * f((0, 1, 2)).astype(np.float32) for f in (y.mean, y.var))
+    return arrays | {"state": arrays["state"]._replace(mean=mean, var=var)}
+
+
+def _product(arrays: Keywords) -> np.ndarray:
+    return arrays["x"].astype(np.float64) @ arrays["kernel"].astype(np.float64)
+
+
+def expected(block: Block, arrays: Keywords) -> dict[str, np.ndarray]:
+    """The right answers."""
+    x, kernel = (arrays[name].astype(np.float64) for name in ("x", "kernel"))
+    given = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": _product(arrays)}
+    want = reference.batch_norm(
+        **given, training=block.training, momentum=0.0, activation=block.activation
+    )
+    dy = want["dx"]
+    return want | {"dx": dy @ kernel.T, "dkernel": np.tensordot(x, dy, ([0, 1, 2], [0, 1, 2]))}
+
+
+def stock(block: Block, implementation: str | None, a: Keywords) -> tuple[Array, object]:
+    """The block as a model has it, with the sum and the activation after the norm."""
+    kernel, layout = a["kernel"].astype(a["x"].dtype)[None, None], ("NHWC", "HWIO", "NHWC")
+    # Without this precision a GPU would round float32 to TF32, fused or not.
+    precision = "highest" if block.dtype == "float32" else None
+    h = lax.conv_general_dilated(a["x"], kernel, (1, 1), "VALID", None, None, layout, 1, 1, precision)
+    h, state = batch_norm(
+        h, a["scale"], a["bias"], a["state"], training=block.training, momentum=0.0,
+        implementation=implementation,
+    )  # fmt: skip
+    h += a["residual"]
+    return getattr(jax.nn, block.activation)(h) if block.activation else h, state
+
+
+def errors(
+    block: Block, arrays: Keywords, want: dict[str, np.ndarray], form: str | None, *, fused: bool
+) -> dict[str, float]:
+    """The root mean square of each result's error, over that of its right value."""
+    call = functools.partial(stock, block, form)
+    wrt = (*problems.DIFFERENTIABLE, "kernel")
+    norm: Keywords = {"norm": fuse(call) if fused else call}
+    got = jax.device_get(jax.jit(lambda a: problems.results(a, {}, wrt, **norm))(arrays))
+    return {
+        name: float(np.linalg.norm(value.astype(np.float64) - want[name]))
+        / float(np.linalg.norm(want[name]))
+        for name, value in got.items()
+    }
+
+
+def in_a_minute() -> Iterator[tuple[str, Block]]:
+    """The name and the problem of each case that `jbn check` runs."""
+    yield from ((f"fused, {kind}", Block(kind, "bfloat16", True)) for kind in INPUTS[1:3])
+    yield "fused, fixed", Block(INPUTS[3], "bfloat16", False)
