@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from jbn._compat.jaxprs import Atom, Snippet, type_of
 from jbn._fusion import channels
@@ -46,7 +47,7 @@ def find(graph: Graph, producer: Producer) -> tuple[Pointwise, Atom]:
     place = graph.place(product.outvars[0])
     before = [eqn for eqn in producer.eqns if graph.place(eqn.outvars[0]) < place]
     after = producer.eqns[len(before) + 1 :]
-    is_bare = all(eqn.primitive.name in channels.SAME_LAYOUT for eqn in before)
+    is_bare = all(map(_keeps_input_order, before))
     side = int(product.invars[1] is (before[-1].outvars[0] if before else producer.kernel))
     is_convolution = product.primitive.name != "dot_general"
     found = (_of_convolution if is_convolution else _of_dot)(product, side)
@@ -59,6 +60,16 @@ def find(graph: Graph, producer: Producer) -> tuple[Pointwise, Atom]:
     rest = Snippet(after, product.outvars, [producer.output], producer.skipped)
     layout = Pointwise(*found, is_convolution, type_of(product.outvars[0]), rest)
     return layout, product.invars[1 - side]
+
+
+def _keeps_input_order(eqn: JaxprEqn) -> bool:
+    """Whether a step on the kernel leaves its input channels in their order."""
+    shape = type_of(eqn.outvars[0]).shape
+    if eqn.primitive.name == "transpose":
+        return sum(size != 1 for size in shape) <= 2
+    if eqn.primitive.name == "rev":
+        return all(shape[axis] == 1 for axis in eqn.params["dimensions"])
+    return channels.only_rearranges(eqn)
 
 
 def _of_convolution(eqn: Any, side: int) -> tuple[Any, Any, Any] | None:
