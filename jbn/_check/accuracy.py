@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, ParamSpec
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jbn._check.problems import Keywords
 from jbn._kernels.table import IMPLEMENTATIONS
 
 FORMS = (*IMPLEMENTATIONS, None)
+P = ParamSpec("P")
 
 
 class Verdict(NamedTuple):
@@ -26,14 +27,28 @@ class Verdict(NamedTuple):
         """Whether the error is more than allowed."""
         return not self.share <= 1
 
+    def __str__(self) -> str:
+        return f"{'MISS ' * self.missed}{self.share:.2f}"
 
+
+def or_its_error(judge: Callable[P, Verdict]) -> Callable[P, Verdict]:
+    """Makes an error a miss. A card that cannot run one case may well run the others."""
+
+    @functools.wraps(judge)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> Verdict:
+        try:
+            return judge(*args, **kwargs)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            return Verdict(math.inf, f"{type(error).__name__}: {reason}")
+
+    return guarded
+
+
+@or_its_error
 def judge(arrays: Keywords, options: Keywords, want: dict[str, np.ndarray]) -> Verdict:
     """Compares the output, the statistics and every gradient with `want`."""
-    try:
-        got = jax.device_get(jax.jit(functools.partial(problems.results, options=options))(arrays))
-    except Exception as error:  # A card that cannot run one form may well run the others.
-        reason = str(error).partition("\n")[0]
-        return Verdict(math.inf, f"{type(error).__name__}: {reason}")
+    got = jax.device_get(jax.jit(functools.partial(problems.results, options=options))(arrays))
     verdicts = []
     for name, value in got.items():
         error = problems.relative_error(value, want[name])

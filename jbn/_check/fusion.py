@@ -1,6 +1,7 @@
 """A 1x1 convolution and its norm, fused and not, against float64."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from jbn._check import problems, reference
+from jbn._check.accuracy import Verdict, or_its_error
 from jbn._check.problems import Keywords
 from jbn._core.batch_norm import batch_norm
 from jbn._fusion.fuse import fuse
 
-INPUTS = ("ordinary", "large mean", "collinear", "after a large bias")
+INPUTS = ("ordinary", "small mean", "large mean", "collinear", "after a large bias")
+MODES = ("training", "statistics fixed", "frozen")
 _SHAPE, _OUTPUTS = (8, 32, 32, 16), 96
+_FLOOR = 1e-6  # Smaller errors are a few roundings of float32, and their ratio is chance.
 
 
 class Block(NamedTuple):
@@ -23,8 +27,13 @@ class Block(NamedTuple):
 
     input: str
     dtype: str
-    training: bool
+    mode: str
     activation: str | None = "relu"
+
+    @property
+    def training(self) -> bool:
+        """Whether batch statistics are used."""
+        return self.mode == "training"
 
 
 def arrays_for(block: Block) -> Keywords:
@@ -32,8 +41,8 @@ def arrays_for(block: Block) -> Keywords:
     rng = np.random.default_rng(1)
     x = rng.normal(0, 1, _SHAPE)
     kernel = rng.normal(0, 0.25, (_SHAPE[-1], _OUTPUTS))
-    if block.input == "large mean":
-        x += 60
+    if block.input.endswith("mean"):  # The small one is left in by the input statistics.
+        x += 60 if block.input == "large mean" else 1.8
     elif block.input == "collinear":  # The kernel removes what the channels have in common.
         x, kernel = x[..., :1] + 0.03 * rng.normal(0, 1, _SHAPE), kernel - kernel.mean(0)
     elif block.input == "after a large bias":
@@ -42,7 +51,11 @@ def arrays_for(block: Block) -> Keywords:
     arrays |= {"x": x.astype(jnp.dtype(block.dtype)), "kernel": kernel.astype(np.float32)}
     y = _product(arrays)
     mean, var = (np.float32(1.01) * f((0, 1, 2)).astype(np.float32) for f in (y.mean, y.var))
-    return arrays | {"state": arrays["state"]._replace(mean=mean, var=var)}
+    arrays["state"] = arrays["state"]._replace(mean=mean, var=var)
+    # Within rounding of relu's kink, either slope is right. Send no gradient there.
+    z = expected(block, arrays)["z"]
+    arrays["dy"][abs(z) < z.std((0, 1, 2))] = 0
+    return arrays
 
 
 def _product(arrays: Keywords) -> np.ndarray:
@@ -65,7 +78,9 @@ def stock(block: Block, implementation: str | None, a: Keywords) -> tuple[Array,
     kernel, layout = a["kernel"].astype(a["x"].dtype)[None, None], ("NHWC", "HWIO", "NHWC")
     # Without this precision a GPU would round float32 to TF32, fused or not.
     precision = "highest" if block.dtype == "float32" else None
-    h = lax.conv_general_dilated(a["x"], kernel, (1, 1), "VALID", None, None, layout, 1, 1, precision)
+    h = lax.conv_general_dilated(
+        a["x"], kernel, (1, 1), "VALID", None, None, layout, 1, 1, precision
+    )
     h, state = batch_norm(
         h, a["scale"], a["bias"], a["state"], training=block.training, momentum=0.0,
         implementation=implementation,
@@ -79,7 +94,7 @@ def errors(
 ) -> dict[str, float]:
     """The root mean square of each result's error, over that of its right value."""
     call = functools.partial(stock, block, form)
-    wrt = (*problems.DIFFERENTIABLE, "kernel")
+    wrt = ("x", "residual") if block.mode == "frozen" else (*problems.DIFFERENTIABLE, "kernel")
     norm: Keywords = {"norm": fuse(call) if fused else call}
     got = jax.device_get(jax.jit(lambda a: problems.results(a, {}, wrt, **norm))(arrays))
     return {
@@ -89,7 +104,37 @@ def errors(
     }
 
 
-def in_a_minute() -> Iterator[tuple[str, Block]]:
-    """The name and the problem of each case that `jbn check` runs."""
-    yield from ((f"fused, {kind}", Block(kind, "bfloat16", True)) for kind in INPUTS[1:3])
-    yield "fused, fixed", Block(INPUTS[3], "bfloat16", False)
+@or_its_error
+def judge(block: Block, form: str | None = None) -> Verdict:
+    """Allows each fused result twice the error of the unfused one."""
+    arrays = arrays_for(block)
+    want = expected(block, arrays)
+    fused, plain = (errors(block, arrays, want, form, fused=way) for way in (True, False))
+    return max(
+        Verdict(
+            error / (2 * max(plain[name], _FLOOR)) if math.isfinite(error) else math.inf,
+            f"{name} is off by {error:.1e}, and by {plain[name]:.1e} without `fuse`",
+        )
+        for name, error in fused.items()
+    )
+
+
+@or_its_error
+def judge_nan(block: Block, form: str | None = None) -> Verdict:
+    """A library's relu may turn NaN into 0, which would hide a fault."""
+    arrays = arrays_for(block)
+    arrays["x"][0, 0, 0, 0] = np.nan
+    y, _ = jax.jit(fuse(functools.partial(stock, block, form)))(arrays)
+    return Verdict(0 if jnp.isnan(y[0, 0, 0]).all() else math.inf, "relu turned NaN into a number")
+
+
+def verdicts() -> Iterator[tuple[str, str, Verdict]]:
+    """The name, dtype and verdict of each case that `jbn check` runs."""
+    for block in (
+        Block("large mean", "bfloat16", "training"),
+        Block("collinear", "bfloat16", "training"),
+        Block("after a large bias", "bfloat16", "statistics fixed"),
+        Block("large mean", "float32", "frozen"),
+    ):
+        yield f"{block.mode}, {block.input}", block.dtype, judge(block)
+    yield "frozen, NaN", "bfloat16", judge_nan(Block("ordinary", "bfloat16", "frozen"))

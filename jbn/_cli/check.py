@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from jbn._check import accuracy, mixups
+from jbn._check import accuracy, fusion, mixups
 from jbn._cli import info
 from jbn._text import as_columns
 
@@ -21,13 +21,22 @@ def _accuracy() -> list[str]:
     rows, misses = [], []
     for name, dtype, verdicts in accuracy.verdicts():
         print(".", end="", file=sys.stderr, flush=True)
-        rows.append([name, dtype, *(f"{'MISS ' * v.missed}{v.share:.2f}" for v in verdicts)])
+        rows.append([name, dtype, *map(str, verdicts)])
         pairs = zip(forms, verdicts, strict=True)
         misses += [f"{name}, {dtype}, {form}: {v.detail}" for form, v in pairs if v.missed]
     print(file=sys.stderr)
     print("The worst error in the output, gradients and statistics, over the error allowed:\n")
     print(as_columns(["case", "dtype", *forms], rows, numeric=range(2, 2 + len(forms))), end="\n\n")
     return misses
+
+
+def _fusion() -> list[str]:
+    """Prints the table, and returns the misses."""
+    found = list(fusion.verdicts())
+    rows = [[name, dtype, str(verdict)] for name, dtype, verdict in found]
+    print("The worst error of a convolution and its norm under `fuse`, over twice that without:\n")
+    print(as_columns(["case", "dtype", "default"], rows, numeric=[2]), end="\n\n")
+    return [f"fused, {name}, {dtype}: {v.detail}" for name, dtype, v in found if v.missed]
 
 
 def _placement() -> list[str]:
@@ -52,6 +61,6 @@ def run(args: argparse.Namespace) -> int:
     device = info.local_devices()[0]
     info.require(device, args.require)
     print(info.describe([device]), flush=True)
-    misses = _accuracy() + _placement()
+    misses = _accuracy() + _fusion() + _placement()
     print("\n  ".join([f"{len(misses)} missed:", *misses]) if misses else "All checks passed.")
     return 1 if misses else 0

@@ -19,6 +19,7 @@ from jbn._core import meshes
 from jbn._core.moments import Moments
 from jbn._core.normalize import Inputs, Outputs, Plan, normalize
 from jbn._core.state import State
+from jbn._core.tangents import jvp_of_moving
 
 tracing: Any = jax.make_user_context(None)
 """None outside `fuse`, and inside it whether statistics may come from a product's input.
@@ -71,13 +72,9 @@ def _types(*types: object, **params: Any) -> tuple[Any, Any]:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     reason = "it is differentiated inside `fuse`: put `fuse` inside `grad`"
-
-    def call(chosen: dict[int, Array]) -> list[Array]:
-        return _spelled_out(reason, *(chosen.get(i, p) for i, p in enumerate(primals)), **params)
-
-    results, moved = jax.jvp(call, ({i: primals[i] for i in moving},), (moving,))
+    call = functools.partial(_spelled_out, reason, **params)
+    results, moved = jvp_of_moving(call, primals, tangents)
     return results, [
         ad.Zero(jax.typeof(r).to_tangent_aval()) if t.dtype == jax.dtypes.float0 else t
         for r, t in zip(results, moved, strict=True)

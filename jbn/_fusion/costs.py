@@ -58,9 +58,9 @@ def input_statistics_pay(machine: Machine, site: Site, outputs: int) -> bool:
     passes = 4 + 2 * site.is_one_call(machine) + site.has_residual
     if site.activation is None:
         passes += 2 - site.has_residual
-    # Passes over the input: two to centre it, one for its covariance, and three for the gradient.
-    per_row = site.output.dtype.itemsize * (passes * outputs - 6 * inputs)
-    per_row -= 4 * inputs**2 / machine.half_rate
+    # Passes over the input: two to centre it, one for its covariance, and six for the gradient.
+    per_row = site.output.dtype.itemsize * (passes * outputs - 9 * inputs)
+    per_row -= 6 * inputs**2 / machine.half_rate
     once = 6 * inputs**2 * outputs / machine.full_rate + 10 * _bytes(site.kernel)
     return outputs > inputs and per_row > 0 and (not isinstance(rows, int) or rows * per_row > once)
 

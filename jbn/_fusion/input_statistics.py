@@ -30,14 +30,15 @@ _BLOCK_ROWS = 4096
 # A block's partial covariance then costs under an eighth of the bytes of its rows.
 _BLOCK_ROWS_PER_CHANNEL = 32
 # Past this many deviations, a mean is subtracted first. That is exact for values near it.
-_FAR = 4
+_FAR = 2
 
 
 class _Form(NamedTuple):
-    """The static facts. `x` has its channels last."""
+    """The static facts. `x` has its channels last, and `dtype` is that of the arithmetic."""
 
     kernel: Kernel
     layout: Layout
+    dtype: Any
     as_convolution: bool
 
     def product(self, x: Array, matrix: Array) -> Array:
@@ -58,38 +59,41 @@ def scaled_product(
     """A product and a shift whose sum is the norm of `x @ matrix + bias`, and its statistics."""
     dtype = plan.dtype
     layout = gpu.trusted(meshes.layout_of(x, tuple(range(x.ndim - 1))))
-    form = _Form(plan.output.kernel, layout, as_convolution)
+    form = _Form(plan.output.kernel, layout, dtype, as_convolution)
     x, matrix = varying_alike(x, matrix.astype(dtype))
-    anchor = worth_keeping(_anchor(form, lax.stop_gradient(x), dtype))
-    x, offset, covariance = _moments(form, x, anchor)
-    offset, covariance = worth_keeping((offset, covariance))
+    anchor = worth_keeping(_anchor(form, lax.stop_gradient(x)))
+    # The product reads the centred values too, so that it and the shift are small when rounded.
+    x, mean, covariance = _moments(form, x - anchor.astype(x.dtype))
+    mean, covariance = worth_keeping((mean.reshape(-1, 1), covariance))
 
-    mean = (anchor + offset).reshape(-1, 1)
-    bias = 0 if bias is None else bias.astype(dtype)
-    of_y = (mean * matrix).sum(0) + bias
+    removed = (anchor.reshape(-1, 1) * matrix).sum(0) + (0 if bias is None else bias.astype(dtype))
+    fixed = lax.stop_gradient(removed)
+    offset = (mean * matrix).sum(0) + (removed - fixed)
     var = (matrix * jnp.matmul(covariance, matrix, precision=_HIGHEST)).sum(0)
     var = var - lax.stop_gradient(jnp.minimum(var, 0))
     count = jnp.full_like(var, layout.count(x.shape))
-    fixed = lax.stop_gradient(of_y)
-    line, *statistics = line_for(plan, inputs, Summary(count, fixed, of_y - fixed, var), var.shape)
+    line, *statistics = line_for(plan, inputs, Summary(count, fixed, offset, var), var.shape)
 
-    gain, shift = varying_together(line.gain, line.shift + (bias - line.anchor) * line.gain, x)
+    gain, shift = varying_together(line.gain, line.shift + (removed - line.anchor) * line.gain, x)
     scaled = matrix * gain
     # The shift must cancel the mean that the rounded kernel gives.
-    info = jnp.finfo(x.dtype)
-    rounding = scaled - lax.reduce_precision(scaled, info.nexp, info.nmant)
-    shift = shift + lax.stop_gradient((mean * rounding).sum(0))
+    shift = shift + lax.stop_gradient((mean * (scaled - _rounded(scaled, x.dtype))).sum(0))
     x = make_varying(x, varying_axes(scaled))
     return _product(form, x, scaled), shift, *statistics
 
 
-def _anchor(form: _Form, x: Array, dtype: Any) -> Array:
+def _rounded(value: Array, dtype: Any) -> Array:
+    """The nearest numbers that `dtype` holds. XLA would drop a cast there and back."""
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(value, info.nexp, info.nmant)
+
+
+def _anchor(form: _Form, x: Array) -> Array:
     """For each channel, a number of the dtype of `x` near its mean, or 0 if that is near enough."""
     values, axes = sample(x, form.layout)
-    mean, square = ((values.astype(dtype) ** power).mean(axes) for power in (1, 2))
+    mean, square = ((values.astype(form.dtype) ** power).mean(axes) for power in (1, 2))
     is_far = mean**2 > _FAR**2 * (square - mean**2)
-    info = jnp.finfo(x.dtype)
-    anchor = jnp.where(is_far, lax.reduce_precision(mean, info.nexp, info.nmant), 0)
+    anchor = jnp.where(is_far, _rounded(mean, x.dtype), 0)
     return lax.optimization_barrier(anchor.reshape(form.layout.vector_shape(x.shape)))
 
 
@@ -119,32 +123,32 @@ def _outer_sum(a: Array, b: Array, blocks: tuple[int, ...], dtype: Any) -> Array
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _moments(form: _Form, x: Array, anchor: Array) -> tuple[Array, Array, Array]:
-    """`x` again, its mean less the anchor, and its covariance.
+def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array]:
+    """`x` again, its mean and its covariance.
 
     `x` passes through, so that its two gradients can be added inside one convolution.
     """
-    count = jnp.asarray(form.layout.count(x.shape), anchor.dtype)
-    deviation = x - anchor.astype(x.dtype)
-    offset = form.kernel.total(deviation.astype(anchor.dtype), form.layout) / count
-    deviation, blocks = _in_blocks(deviation, form.layout)
-    squares = _outer_sum(deviation, deviation, blocks, anchor.dtype) / count
-    return x, offset, squares - jnp.outer(offset, offset)
+    count = jnp.asarray(form.layout.count(x.shape), form.dtype)
+    mean = form.kernel.total(x.astype(form.dtype), form.layout) / count
+    rows, blocks = _in_blocks(x, form.layout)
+    return x, mean, _outer_sum(rows, rows, blocks, form.dtype) / count - jnp.outer(mean, mean)
 
 
-def _moments_forward(form: _Form, x: Array, anchor: Array) -> tuple[Any, tuple[Array, Array]]:
-    results = _moments.fun(form, x, anchor)
-    return results, (x, anchor + worth_keeping(results[1]))
+def _moments_forward(form: _Form, x: Array) -> tuple[Any, tuple[Array, Array]]:
+    results = _moments.fun(form, x)
+    return results, (x, worth_keeping(results[1]))
 
 
-def _moments_backward(form: _Form, saved: Any, cotangents: Any) -> tuple[Array, None]:
+def _moments_backward(form: _Form, saved: Any, cotangents: Any) -> tuple[Array]:
     (x, mean), (dx, d_mean, d_covariance) = saved, cotangents
     count = jnp.asarray(form.layout.count(x.shape), mean.dtype)
-    info = jnp.finfo(x.dtype)
-    slope = lax.reduce_precision((d_covariance + d_covariance.T) / count, info.nexp, info.nmant)
+    slope = (d_covariance + d_covariance.T) / count
     shift = d_mean / count - (mean.reshape(-1, 1) * slope).sum(0).reshape(mean.shape)
-    product = form.product(x, slope.astype(x.dtype))
-    return form.kernel.finish_product(product, shift, dx, False), None
+    # Collinear channels magnify the slope's rounding, so what that leaves out is applied too.
+    high, level = _rounded(slope, x.dtype), _rounded(shift, x.dtype)
+    for part, vector in ((high, level), (slope - high, shift - level)):
+        dx = form.kernel.finish_product(form.product(x, part.astype(x.dtype)), vector, dx, False)
+    return (dx,)
 
 
 _moments.defvjp(_moments_forward, _moments_backward)

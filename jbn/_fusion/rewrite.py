@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jbn._compat.jaxprs import Snippet
 from jbn._core import meshes
 from jbn._core.bias_activation import Ending, finish
 from jbn._core.normalize import Inputs, Outputs, Plan, line_for, normalize, spread_of_statistics
 from jbn._core.rules import varying_together
+from jbn._core.tangents import jvp_of_moving
 from jbn._fusion import input_statistics
 from jbn._fusion.pointwise import Pointwise
 from jbn._kernels import gpu, table
@@ -61,8 +63,8 @@ def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
             return _in_turn(own, operands, inputs)
         if recipe.pointwise:
             return _from_input(own, recipe.pointwise, operands, inputs)
-        kernel_and_shift = fold(plan, recipe.axis, recipe.kernel_dtype, *operands[:2], inputs)
-        return folded(own, *kernel_and_shift, operands.others, inputs.residual)
+        is_wide = recipe.kernel_dtype == plan.dtype
+        return (_in_kernel_unless_learning if is_wide else _in_kernel)(own, operands, inputs)
 
     kernel = recipe.plan.output.kernel
     if kernel is table.AUTOMATIC and recipe.on_gpu != recipe.elsewhere:
@@ -77,6 +79,26 @@ def _in_turn(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
             recipe.plan.output.layout.vector_shape(x.shape)
         )
     return normalize(recipe.plan, inputs._replace(x=x))
+
+
+def _in_kernel(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
+    kernel, shift = fold(recipe.plan, recipe.axis, recipe.kernel_dtype, *operands[:2], inputs)
+    return folded(recipe, kernel, shift, operands.others, inputs.residual)
+
+
+_in_kernel_unless_learning = jax.custom_jvp(_in_kernel, nondiff_argnums=(0,))
+
+
+@functools.partial(_in_kernel_unless_learning.defjvp, symbolic_zeros=True)
+def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any:
+    """Through a folded kernel, the scale's gradient is a difference that a large mean cancels.
+
+    That is within the rounding of half precision, but not of float32. Unlike a `custom_vjp`'s, this
+    rule is traced again for each set of moving inputs.
+    """
+    learns = not isinstance(tangents[1].scale, SymbolicZero | None)
+    way = functools.partial(_in_turn if learns else _in_kernel, recipe)
+    return jvp_of_moving(way, primals, tangents)
 
 
 def _compiler_sharded(function: Callable[..., Any], out: Callable[[Array], Any], *args: Any) -> Any:

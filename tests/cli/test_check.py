@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jbn._check import cases, mixups, problems
+from jbn._check import cases, fusion, mixups, problems
 from jbn._cli.main import main
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="no GPU")]
@@ -13,6 +13,7 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", re
 @pytest.fixture
 def one_case(monkeypatch):
     monkeypatch.setattr(cases, "in_a_minute", lambda: [("small", "float32", {"shape": (9, 2)})])
+    monkeypatch.setattr(fusion, "verdicts", list)
 
 
 def test_it_covers_three_dtypes_with_ordinary_and_wide_values():
@@ -24,6 +25,23 @@ def test_a_right_device_passes(one_case, capsys):
     assert main(["check"]) == 0
     out = capsys.readouterr().out
     assert "MISS" not in out and "no accelerator" in out and "autodiff" in out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda y: y + 0.25, "fused, training, large mean, bfloat16: y is off"),
+        pytest.param(jnp.nan_to_num, "turned NaN into a number", marks=pytest.mark.slow),
+    ],
+)
+def test_a_wrong_fusion_is_a_miss(spoil, said, monkeypatch, capsys):
+    def fuse(call):
+        return lambda arrays: (spoil(call(arrays)[0]), call(arrays)[1])
+
+    monkeypatch.setattr(cases, "in_a_minute", list)
+    monkeypatch.setattr(fusion, "fuse", fuse)
+    assert main(["check"]) == 1
+    assert said in capsys.readouterr().out
 
 
 def _raises(value):
