@@ -35,6 +35,16 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def each_platform(request):
+    try:
+        device = jax.devices(request.param)[0]
+    except RuntimeError:
+        pytest.skip("JAX finds no GPU")
+    with jax.default_device(device):
+        yield
+
+
 hypothesis.settings.register_profile(
     "jbn",
     derandomize=True,

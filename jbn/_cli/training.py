@@ -19,7 +19,7 @@ from jbn._extras import require
 from jbn._tools import paths
 from jbn._tools.nnx_graph import Graph
 from jbn.models import ResNet, resnet18
-from jbn.nnx import convert
+from jbn.nnx import convert, fuse
 from jbn.nnx import freeze as freeze_paths
 
 _PEAK_RATE = 3e-3
@@ -74,7 +74,7 @@ def fit(
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=everywhere)
     def step(state: nnx.State, batch: digits.Images) -> tuple[nnx.State, Array]:
         model, optimizer = nnx.merge(graph, state)
-        loss, grads = nnx.value_and_grad(loss_of)(model, batch)
+        loss, grads = nnx.value_and_grad(fuse(loss_of))(model, batch)
         optimizer.update(model, grads)
         return nnx.state((model, optimizer)), loss
 
@@ -94,5 +94,5 @@ def fit(
 def accuracy(model: ResNet, images: digits.Images) -> float:
     """The share of images classified rightly, with running statistics."""
     model.eval()
-    logits = nnx.jit(ResNet.__call__)(model, images.pixels)
+    logits = nnx.jit(fuse(ResNet.__call__))(model, images.pixels)
     return float(np.mean(np.argmax(logits, axis=-1) == images.labels))

@@ -56,7 +56,7 @@ def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
     It traces `fn`, and around each of jbn's norms makes up to three rewrites:
 
     1. The norm takes in what follows it: a sum with an array of its shape, then any elementwise
-       function.
+       function, then a small max pooling.
     2. Fixed statistics are folded into the convolution or matrix product in front. If the weights
        are closed over, that happens while tracing.
     3. In bfloat16, batch statistics are taken from the input of a widening 1x1 convolution or

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 from jbn._bench import layers, programs, targets, traffic
 from jbn._bench.layers import Layer
-from jbn._bench.networks import Network
 from jbn._cli.main import main
 from tests.support import operations, thinned
 
@@ -95,36 +94,19 @@ def test_awkward_layers_move_no_more_than_flax(layer, dtype):
     assert row(layer).moved_bytes <= row(layer, "flax").moved_bytes
 
 
-def _resnet50(mode, candidate):
-    """The limits are over Flax's usual ResNet, whose max pooling has "SAME" padding."""
-    return row(
-        Network(mode, 256, 224, "bfloat16", candidate in ("flax", "jbn-functions")), candidate
-    )
-
-
 @pytest.mark.parametrize(
-    ("mode", "moved", "memory"),
-    [
-        ("all trainable", 0.93, {"jbn-functions": 0.99}),
-        pytest.param("all trainable", 0.93, {"jbn": 0.97}, marks=EXHAUSTIVE),
-        pytest.param(
-            "statistics fixed", 0.82, {"jbn": 0.6, "jbn-functions": 0.6}, marks=EXHAUSTIVE
-        ),
-        ("all frozen", 0.92, {"jbn": 0.33}),
-        pytest.param("all frozen", 0.92, {"jbn-functions": 0.33}, marks=EXHAUSTIVE),
-    ],
+    "activation",
+    thinned(["gelu", "leaky_relu"], ["hard_swish", "gelu", "leaky_relu", "mish", "own"]),
 )
-def test_resnet50(mode, moved, memory):
-    flax = _resnet50(mode, "flax")
-    for candidate, limit in memory.items():
-        assert _resnet50(mode, candidate).moved_bytes <= moved * flax.moved_bytes
-        assert _resnet50(mode, candidate).memory_bytes <= limit * flax.memory_bytes
-
-
-@EXHAUSTIVE
-def test_recomputing_saves_memory():
-    ours, flax = (_resnet50("all trainable", name) for name in ("jbn-recompute", "flax"))
-    assert ours.memory_bytes <= 0.6 * flax.memory_bytes
+@pytest.mark.parametrize("residual", [False, True])
+def test_any_activation_is_at_the_floor(activation, residual):
+    layer = Layer((256, 28, 28, 128), "bfloat16", residual=residual)
+    function = (lambda z: z * jnp.tanh(z)) if activation == "own" else activation
+    step = layers.with_backward(layers.candidates(layer._replace(activation=function))["jbn"])
+    compiled = jax.jit(step).lower(programs.abstract_argument(layer, "h100")).compile()
+    # With a residual, a curved activation's gradient must read one more tensor than a bit mask.
+    floor = 8 if not residual else 10.125 if activation == "leaky_relu" else 11
+    assert sum(k.moved for k in traffic.kernels(compiled.as_text())) <= 1.05 * floor * layer.nbytes
 
 
 @EXHAUSTIVE

@@ -11,14 +11,7 @@ from tests import support
 from tests.support import EVERY, NAMED, check
 
 
-@pytest.fixture(autouse=True, params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def _platform(request):
-    try:
-        device = jax.devices(request.param)[0]
-    except RuntimeError:
-        pytest.skip("JAX finds no GPU")
-    with jax.default_device(device):
-        yield
+pytestmark = pytest.mark.usefixtures("each_platform")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""Small blocks around a norm, and the comparison of a function with its fused form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jbn
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+
+
+def normal(seed, *shape, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def vectors(channels, seed=0):
+    """A norm's scale, bias and running statistics, none of them trivial."""
+    scale, bias, mean, spread = np.random.default_rng(seed).normal(size=(4, channels))
+    values = {"scale": 1.5 + scale, "bias": bias, "mean": mean, "var": 0.5 + spread**2}
+    return {name: jnp.asarray(value, jnp.float32) for name, value in values.items()}
+
+
+def norm(v, x, training=False, **options):
+    state = jbn.State(v["mean"], v["var"], jnp.zeros(v["mean"].shape, jnp.int32))
+    return jbn.batch_norm(x, v["scale"], v["bias"], state, training=training, **options)
+
+
+def conv(x, kernel, strides=(1, 1), padding="SAME", layout=NHWC, **options):
+    return lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), strides, padding, dimension_numbers=layout, **options
+    )
+
+
+def block_arrays(dtype=jnp.float32, batch=8):
+    """The weights and the input of `block`. In bfloat16, it takes statistics from its input."""
+    weights = {"kernel": normal(1, 1, 1, 4, 32) / 2, **vectors(32)}
+    return weights, normal(2, batch, 8, 8, 4, dtype=dtype)
+
+
+def block(w, x, training=True, activation=jnp.tanh, **options):
+    h, state = norm(w, conv(x, w["kernel"]), training, **options)
+    return activation(h + jnp.tile(x, 8)), state[:2]
+
+
+def with_gradients(function):
+    """The function's floats, and their gradients for fixed, uneven cotangents."""
+
+    def run(*args):
+        results, pullback = jax.vjp(function, *args)
+        weights = jax.tree.map(lambda r: r * 0 + normal(7, *r.shape, dtype=r.dtype), results)
+        return results, pullback(weights)
+
+    return run
+
+
+def assert_alike(got, want, tolerance=None):
+    """Equal in structure and type, and up to rounding in value."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    is_half = any(leaf.dtype.itemsize == 2 for leaf in jax.tree.leaves(want))
+    tolerance = tolerance or (4e-2 if is_half else 1e-4)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        # Some gradients are 0 but for rounding, so small values count as 1.
+        error = np.linalg.norm(a - b) / max(np.linalg.norm(b), 1)
+        assert error <= tolerance, f"{jax.tree_util.keystr(path)}: {error:.1e}"
+
+
+def assert_same(function, *args, around=lambda f: f, tolerance=None):
+    """Fusing changes neither results nor gradients. `around` is a transform outside `fuse`."""
+    fused, plain = (around(f) for f in (jbn.fuse(function), function))
+    got, want = (jax.jit(with_gradients(f))(*args) for f in (fused, plain))
+    assert_alike(got, want, tolerance)
+    return got
+
+
+def fused_in(function, *args):
+    """Checks the function, and returns what `explain` says of each of its norms."""
+    assert_same(function, *args)
+    return [row.fused for row in jbn.fuse(function).explain(*args)]
+
+
+def primitives(function, *args):
+    """The operations of the lowered program, as text."""
+    return jax.jit(function).lower(*args).as_text()

@@ -1,0 +1,144 @@
+"""`fuse` as a function: its arguments, its errors, and JAX's transforms inside and around it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import export, lax
+
+import jbn
+from tests.fusion.common import (
+    assert_alike,
+    assert_same,
+    block,
+    block_arrays,
+    fused_in,
+    norm,
+    primitives,
+)
+from tests.support import pairwise
+
+pytestmark = pytest.mark.versions
+W, X = block_arrays(jnp.bfloat16)
+
+
+def _scan(f):
+    def scanned(w, x):
+        return lax.scan(
+            lambda gain, x: (gain / 2, f(w, x * gain)), x.dtype.type(1), jnp.stack([x, -x])
+        )[1]
+
+    return scanned
+
+
+def _ensemble(f):
+    return lambda w, x: jax.vmap(f)(*jax.tree.map(lambda a: jnp.stack([a, a / 2]), (w, x)))
+
+
+TRANSFORMS = {
+    "jit": jax.jit,
+    "remat": jax.checkpoint,
+    "remat with a policy": lambda f: jax.checkpoint(f, policy=jbn.keep_norm_inputs),
+    "scan": _scan,
+    "cond": lambda f: lambda w, x: lax.cond(x[0, 0, 0, 0] > 9, lambda w, x: f(w, -x), f, w, x),
+    "vmap over batches": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, 1 - x])),
+    "vmap over models": _ensemble,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "where", "training"), pairwise(TRANSFORMS, ["inside", "around"], [True, False])
+)
+def test_transforms(name, where, training):
+    function = functools.partial(block, training=training)
+    if where == "around":
+        assert_same(function, W, X, around=TRANSFORMS[name])
+    else:
+        rows = fused_in(TRANSFORMS[name](function), W, X)
+        assert rows and all(row.endswith("residual, an elementwise function") for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["inside", "around"])
+def test_vmap_with_an_axis_name(where):
+    def per_example(f):
+        return jax.vmap(f, (None, 0), (0, None), axis_name="batch")
+
+    function = functools.partial(block, axis_name="batch")
+    if where == "inside":
+        got = assert_same(per_example(function), W, X[:, None])
+    else:
+        got = assert_same(function, W, X[:, None], around=per_example)
+    assert_alike(got[0][1], block(W, X)[1], 1e-2)
+
+
+def test_flags_and_strings_go_in_and_come_out():
+    @jbn.fuse
+    def function(x, mode, *, times):
+        return {"y": norm(W, jnp.tile(x, times), mode == "train")[0], "mode": mode, "n": None}
+
+    got = function(X, "train", times=8)
+    assert (got["mode"], got["n"], function.__name__) == ("train", None, "function")
+    assert_alike(got["y"], norm(W, jnp.tile(X, 8), True)[0])
+
+
+def test_a_function_without_jbns_norms_is_refused():
+    for call in (jbn.fuse(jnp.sin), jbn.fuse(jnp.sin).explain):
+        with pytest.raises(ValueError, match="convert"):
+            call(X)
+    with pytest.raises(TypeError, match="takes a function"):
+        jbn.fuse(W)
+
+
+def test_an_inner_jit_shares_no_trace_with_plain_calls():
+    inner = jax.jit(block)
+    before = str(jax.make_jaxpr(inner)(W, X))
+    assert jbn.fuse(inner).explain(W, X)[0].product == "input statistics"
+    assert_alike(jbn.fuse(inner)(W, X), inner(W, X))
+    assert str(jax.make_jaxpr(inner)(W, X)) == before
+    assert "jbn_norm " not in str(jax.make_jaxpr(jbn.fuse(inner))(W, X))
+
+
+def test_fusing_twice_is_fusing_once():
+    assert primitives(jbn.fuse(jbn.fuse(block)), W, X) == primitives(jbn.fuse(block), W, X)
+
+
+def test_a_gradient_inside_is_right_and_explained():
+    w, x = block_arrays()
+    gradient = jax.grad(lambda w, x: block(w, x)[0].sum())
+    assert_alike(jbn.fuse(gradient)(w, x), gradient(w, x))
+    assert "inside `grad`" in jbn.fuse(gradient).explain(w, x)[0].reasons[0]
+
+
+def test_effects_keep_their_order():
+    seen = []
+
+    def function(w, x):
+        y, _ = norm(w, jnp.tile(x, 8), True)
+        jax.debug.callback(lambda: seen.append("first"), ordered=True)
+        residual = jnp.tile(-x, 8)
+        jax.debug.callback(lambda _: seen.append("second"), residual, ordered=True)
+        return y + residual
+
+    jax.block_until_ready(jax.jit(jbn.fuse(function))(W, X))
+    jax.effects_barrier()
+    assert seen == ["first", "second"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [True, False])
+def test_export_with_a_symbolic_batch(training):
+    function = functools.partial(block, W, training=training)
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("b, 8, 8, 4"), X.dtype)
+    exported = export.export(jax.jit(jbn.fuse(function)), platforms=["cpu", "cuda"])(spec)
+    assert ("rsqrt" in exported.mlir_module()) == training
+    for x in (X[:3], X):
+        assert_alike(exported.call(x), function(x))
+
+
+def test_the_report_is_a_table():
+    text = str(jbn.fuse(lambda p, x: block(p["stem"], x.astype("float32"))).explain({"stem": W}, X))
+    assert text.splitlines()[-1].split()[:3] == ["stem", "8x8x8x32", "residual,"]
+    assert "only in bfloat16" in text
