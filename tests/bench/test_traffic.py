@@ -104,8 +104,8 @@ def test_any_activation_is_at_the_floor(activation, residual):
     function = (lambda z: z * jnp.tanh(z)) if activation == "own" else activation
     step = layers.with_backward(layers.candidates(layer._replace(activation=function))["jbn"])
     compiled = jax.jit(step).lower(programs.abstract_argument(layer, "h100")).compile()
-    # With a residual, a curved activation's gradient must read one more tensor than a bit mask.
-    floor = 8 if not residual else 10.125 if activation == "leaky_relu" else 11
+    # With a residual, a curved activation's gradient reads it again in both passes.
+    floor = 8 if not residual else 10.125 if activation == "leaky_relu" else 12
     assert sum(k.moved for k in traffic.kernels(compiled.as_text())) <= 1.05 * floor * layer.nbytes
 
 
