@@ -9,6 +9,8 @@ from jax import Array
 from jbn._bench.cases import Case
 from jbn._bench.layers import Layer
 
+_NEGLIGIBLE = 1e-2
+
 
 def _bounds(case: Case, platform: str) -> tuple[float, float | None]:
     """The relative distance allowed in the output and in each gradient. None: not compared.
@@ -26,12 +28,12 @@ def _bounds(case: Case, platform: str) -> tuple[float, float | None]:
 
 @jax.jit
 def _distances(got: Sequence[Array], want: Sequence[Array]) -> Array:
-    def distance(a: Array, b: Array) -> Array:
-        a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
-        apart = jnp.linalg.norm(a - b)
-        return jnp.where(apart == 0, 0, apart / jnp.linalg.norm(b))
-
-    return jnp.stack([distance(a, b) for a, b in zip(got, want, strict=True)])
+    got, want = ([a.astype(jnp.float32).ravel() for a in arrays] for arrays in (got, want))
+    apart = jnp.stack([jnp.linalg.norm(a - b) for a, b in zip(got, want, strict=True)])
+    sizes = jnp.stack([jnp.linalg.norm(b) for b in want])
+    # A bias that a later norm cancels has a gradient of 0, and what is left of it is rounding.
+    sizes = sizes.at[1:].max(_NEGLIGIBLE * jnp.median(sizes))
+    return jnp.where(apart == 0, 0, apart / sizes)
 
 
 def excess(case: Case, got: Sequence[Array], want: Sequence[Array], platform: str) -> float | None:

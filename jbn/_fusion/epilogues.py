@@ -1,7 +1,8 @@
 """Finding what follows a norm: a sum with an array of its shape, then an elementwise function."""
 
+import functools
 import heapq
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jbn._compat import jaxprs
 from jbn._compat.jaxprs import Atom, type_of, variables
+from jbn._core.marks import NORM
 from jbn._fusion import channels
 from jbn._fusion.graph import Graph, is_cast, is_float, widens
 from jbn._kernels import elementwise
@@ -58,7 +60,11 @@ def find_sum(graph: Graph, norm: JaxprEqn, dtype: np.dtype, taken: Container[Var
         raise NotTaken("the other norm in its sum adds the two")
     if type_of(eqn.outvars[0]).sharding != type_of(y).sharding:
         raise NotTaken("the residual is sharded in another way")
-    residual = graph.before_widening(other)
+    residual = source = graph.before_widening(other)
+    while (maker := graph.maker(source)) and channels.only_rearranges(maker):
+        source = maker.invars[0]
+    if maker and maker.primitive is NORM and source is not maker.outvars[0]:
+        raise NotTaken("the residual is a norm's statistic, which may have to wait")
     return Sum(residual, eqn.outvars[0], _delayed(graph, norm, residual))
 
 
@@ -88,19 +94,27 @@ def find_activation(graph: Graph, z: Var, dtype: np.dtype) -> tuple[Activation |
     function = jaxprs.Snippet(eqns, [start], [stops[-1]])
     aval = type_of(start)
     apply = _widened(lambda z: function(z)[0], aval)
-    like = aval.update(dtype=dtype, weak_type=False)
     try:
-        formula = elementwise.fingerprint(elementwise.with_gradient(apply, like))
+        formula = _formula(apply, aval, dtype)
     except (NotImplementedError, TypeError, ValueError):  # It has no derivative.
         formula = None
     if formula is None:
         raise NotTaken("the gradient of the function after it is not elementwise")
-    relu = elementwise.with_gradient(_widened(jax.nn.relu, aval), like) if len(eqns) == 1 else None
-    if relu and formula == elementwise.fingerprint(relu):
+    if len(eqns) == 1 and formula == _formula_of_relu(aval, dtype):
         return RELU, ends[-1]
     name = str(eqns[-1].params.get("name", "")) if len(eqns) == 1 else ""
     activation = Activation(formula, name or "an elementwise function", apply)
     return _on_its_mesh(activation, aval), ends[-1]
+
+
+def _formula(apply: Function, aval: Any, dtype: np.dtype) -> Hashable | None:
+    like = aval.update(dtype=dtype, weak_type=False)
+    return elementwise.fingerprint(elementwise.with_gradient(apply, like))
+
+
+@functools.lru_cache(256)
+def _formula_of_relu(aval: Any, dtype: np.dtype) -> Hashable | None:
+    return _formula(_widened(jax.nn.relu, aval), aval, dtype)
 
 
 def _widened(function: Function, aval: Any) -> Function:

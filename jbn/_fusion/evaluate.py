@@ -99,7 +99,8 @@ def _in_order(graph: Graph, matches: list[Match]) -> list[Step]:
     given = {var for match in matches for var in (*match.results, *match.eqn.outvars)}
     given |= {var for match in matches for eqn in match.delayed for var in eqn.outvars}
     slots: list[list[Step]] = [[eqn] if given.isdisjoint(eqn.outvars) else [] for eqn in graph.eqns]
-    for match in matches:
+    # An earlier norm may be waiting here for this place's own norm, which is its residual.
+    for match in reversed(matches):
         slots[match.place] += [match, *match.delayed]
     return [step for slot in slots for step in slot]
 

@@ -32,6 +32,22 @@ def by_platform(step: Callable[..., Any], *operands: object) -> Any:
     )
 
 
+def by_platform_with_convolutions(step: Callable[..., Any], *operands: object) -> Any:
+    """`by_platform`, with the portable step outside the branches.
+
+    Inside one, XLA:CPU does not choose a convolution's layout, and runs it 100 times slower.
+    """
+    # On a GPU, this makes the portable step's gradient dead code, as its result is.
+    own = by_platform(
+        lambda kernel, given: lax.stop_gradient(given) if kernel is gpu.KERNEL else given, operands
+    )
+    return by_platform(
+        lambda kernel, result, given: step(kernel, *given) if kernel is gpu.KERNEL else result,
+        step(portable.KERNEL, *own),
+        operands,
+    )
+
+
 def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
     return by_platform(lambda kernel, x, mask: kernel.anchor(x, mask, layout, dtype), x, mask)
 

@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jbn
 from jbn._bench import programs, targets, traffic
 from jbn._bench.networks import Network
 from tests.fusion import nets
-from tests.support import thinned
+from tests.fusion.common import conv, norm, vectors
+from tests.support import operations, thinned
 
 pytestmark = pytest.mark.traffic
 # Bytes and memory, over Flax's.
@@ -36,8 +39,11 @@ def _count(function, *args):
     sharding = jax.sharding.SingleDeviceSharding(targets.devices("h100")[0])
     args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     compiled = jax.jit(function).lower(*args).compile()
-    moved = sum(kernel.moved for kernel in traffic.kernels(compiled.as_text()))
-    return moved, compiled.memory_analysis().temp_size_in_bytes
+    return _moved(compiled), compiled.memory_analysis().temp_size_in_bytes
+
+
+def _moved(compiled):
+    return sum(kernel.moved for kernel in traffic.kernels(compiled.as_text()))
 
 
 def _images(side):
@@ -50,7 +56,6 @@ def _loss(logits):
 
 def _assert_within(ours, flax, limits):
     ratios = [a / b for a, b in zip(ours, flax, strict=True)]
-    print(ours, flax, ratios)
     assert all(ratio <= limit for ratio, limit in zip(ratios, limits, strict=True)), ratios
 
 
@@ -102,6 +107,27 @@ def test_other_networks_lose_nothing(net, side):
 
     fused = jbn.fuse(jbn.linen.convert(net()).apply)
     _assert_within(count(fused), count(net().apply), (1.0, 1.03))
+
+
+def test_eight_gpus_need_no_further_collective():
+    mesh = jax.sharding.Mesh(targets.devices("h100", 8), ("d",))
+
+    def layer(v, kernel, x):
+        y, state = norm(v, conv(x, kernel), True, axis_name="d")
+        return jax.nn.relu(y), state[:2]
+
+    def compiled(function):
+        specs = (P(), P(), P("d"))
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=(P("d"), P()))
+        step = jax.grad(lambda *a: (mapped(*a)[0] ** 2).sum(), (0, 1, 2))
+        placed = [NamedSharding(mesh, spec) for spec in specs]
+        return jax.jit(step, in_shardings=placed).lower(*arguments).compile()
+
+    x = jax.ShapeDtypeStruct((256, 28, 28, 64), jnp.bfloat16)
+    arguments = *jax.eval_shape(lambda: (vectors(256), jnp.ones((1, 1, 64, 256)))), x
+    fused, plain = compiled(jbn.fuse(layer)), compiled(layer)
+    assert len(operations(fused, "all-reduce")) <= len(operations(plain, "all-reduce"))
+    assert _moved(fused) < _moved(plain)
 
 
 @pytest.mark.exhaustive

@@ -62,6 +62,7 @@ def test_a_layer_at_the_floor_has_all_of_a_copys_bandwidth():
 def test_only_a_networks_gradients_on_an_accelerator_get_room_for_tf32():
     one, network = jnp.ones(3), Network(MODES[2], 4, 64, "float32")
     assert agreement.excess(network, [one, 1.12 * one], [one, one], "gpu") is None
+    assert agreement.excess(network, [one, one, 1e-7 * one], [one, one, -1e-7 * one], "cpu") is None
     for case, got, platform in [
         (network, [one, 1.12 * one], "cpu"),
         (network, [1.12 * one, one], "gpu"),

@@ -1,6 +1,5 @@
 """The one suite that every implementation in the dispatcher's table passes."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -9,7 +8,6 @@ from jbn._check.cases import LARGE_MEANS, OPTIONS, SHAPES, WIDE_VALUES
 from jbn._check.problems import TOLERANCE, problem
 from tests import support
 from tests.support import EVERY, NAMED, check
-
 
 pytestmark = pytest.mark.usefixtures("each_platform")
 

@@ -130,7 +130,20 @@ def _late_residual(v, x, r):
     return jax.nn.relu(y + jnp.sin(r) @ jnp.eye(8)), state.var
 
 
+def _shared_residual(v, x, r):
+    first, second = norm(v, x)[0], norm(v, r, True)[0]
+    return first + second, second
+
+
+def _statistic_as_residual(v, x, r):
+    row, (y, state) = norm(v, x[0, :1])[0], norm(v, x, True)
+    mean = state.mean[None]
+    return y + jnp.sin(r), row + mean
+
+
 LOOK_ALIKES = {
+    "the residual is a later norm's output": (_shared_residual, ["residual", "nothing"]),
+    "the residual is a later norm's statistic": (_statistic_as_residual, ["nothing", "residual"]),
     "an output is a use": (_both, ["nothing"]),
     "the residual depends on it": (_gated_by_itself, ["nothing"]),
     "the residual uses its statistics": (_residual_from_statistics, ["nothing"]),

@@ -1,5 +1,7 @@
 """Which convolutions and matrix products take a norm's factors, and which must not."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,16 @@ import pytest
 from jax import lax
 
 import jbn
-from tests.fusion.common import assert_alike, conv, fused_in, norm, normal, primitives, vectors
+from tests.fusion.common import (
+    assert_alike,
+    conv,
+    fused_in,
+    norm,
+    normal,
+    primitives,
+    vectors,
+    with_gradients,
+)
 from tests.support import thinned
 
 pytestmark = pytest.mark.versions
@@ -17,14 +28,21 @@ BF16 = jnp.bfloat16
 # The product, the shapes of its input and kernel, and the axis of its 8 output channels.
 PRODUCTS = {
     "3x3": (conv, MAP, (3, 3, 4, 8), -1),
-    "strided, dilated": (lambda x, k: conv(x, k, (2, 1), rhs_dilation=(1, 2)), MAP, (3, 3, 4, 8), -1),
+    "strided, dilated": (
+        lambda x, k: conv(x, k, (2, 1), rhs_dilation=(1, 2)),
+        MAP,
+        (3, 3, 4, 8),
+        -1,
+    ),
     "grouped": (lambda x, k: conv(x, k, feature_group_count=2), MAP, (3, 3, 2, 8), -1),
     "depthwise": (lambda x, k: conv(x, k, feature_group_count=4), MAP, (3, 3, 1, 8), -1),
     "channels first": (lambda x, k: lax.conv(x, k, (1,), "SAME"), (4, 8, 8), (8, 8, 3), 1),
     "rank 3": (lambda x, k: lax.conv(x, k, (1,) * 3, "SAME"), (2, 2, 3, 3, 3), (8, 2, 2, 2, 2), 1),
     "transposed": (
         lambda x, k: lax.conv_transpose(x, k, (2, 2), "SAME", transpose_kernel=True),
-        (4, 3, 3, 8), (2, 2, 8, 8), -1,
+        (4, 3, 3, 8),
+        (2, 2, 8, 8),
+        -1,
     ),
     "with a bias": (lambda x, k: conv(x, k) + k[0, 0, 0], MAP, (3, 3, 4, 8), -1),
     "masked kernel": (lambda x, k: conv(x, k * np.tri(3)[..., None, None]), MAP, (3, 3, 4, 8), -1),
@@ -32,9 +50,12 @@ PRODUCTS = {
     "kernel on the left": (lambda x, k: k @ x, (8, 8), (8, 8), 0),
     "einsum": (lambda x, k: jnp.einsum("btc,oc->bot", x, k), (4, 8, 8), (8, 8), 1),
     "mixed precision": (
-        lambda x, k: conv(x.astype(BF16), k).astype(jnp.float32).astype(BF16), MAP, (3, 3, 4, 8), -1,
+        lambda x, k: conv(x.astype(BF16), k).astype(jnp.float32).astype(BF16),
+        MAP,
+        (3, 3, 4, 8),
+        -1,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -77,17 +98,24 @@ def test_what_is_not_safe_is_left_with_the_reason(reason):
 
 WIDENING = {
     "1x1": (lambda x, k: conv(x, k[None, None]), -1, True),
-    "strided, with a bias": (lambda x, k: conv(x, k[None, None], (2, 2)) + k[0].astype(BF16), -1, True),
+    "strided, with a bias": (
+        lambda x, k: conv(x, k[None, None], (2, 2)) + k[0].astype(BF16),
+        -1,
+        True,
+    ),
     "channels first": (
-        lambda x, k: lax.conv(x.transpose(0, 3, 1, 2), k.T[..., None, None].astype(BF16), (1, 1), "SAME"),
-        1, True,
+        lambda x, k: lax.conv(
+            x.transpose(0, 3, 1, 2), k.T[..., None, None].astype(BF16), (1, 1), "SAME"
+        ),
+        1,
+        True,
     ),
     "matrix": (lambda x, k: x @ k.astype(BF16), -1, True),
     "einsum": (lambda x, k: jnp.einsum("co,bhwc->obhw", k.astype(BF16), x), 0, True),
     "padded": (lambda x, k: conv(x, k[None, None], padding=((1, 1), (0, 0))), -1, False),
     "grouped": (lambda x, k: conv(x, k[None, None, :2], feature_group_count=2), -1, False),
     "2x1": (lambda x, k: conv(x[..., :2], k.reshape(2, 1, 2, 32)), -1, False),
-}  # fmt: skip
+}
 
 
 @pytest.mark.slow
@@ -140,6 +168,19 @@ def test_a_rewrite_is_made_only_where_it_pays(rows, inputs, outputs, training, e
         jax.ShapeDtypeStruct((rows, inputs), BF16),
     )
     assert fused.explain(vectors(outputs), k, x)[0].fused == expected
+
+
+def test_a_rewrite_for_gpus_alone_leaves_the_cpus_convolutions_as_they_are():
+    def layer(v, kernel, x):
+        return jax.nn.relu(norm(v, conv(x, kernel), True)[0])
+
+    def layouts(function):
+        compiled = jax.jit(with_gradients(function)).lower(*arguments).compile()
+        return sorted(re.findall(r"dim_labels=([\w>-]+)", compiled.as_text()))
+
+    arguments = vectors(256), normal(0, 1, 1, 64, 256) / 8, normal(1, 8, 16, 16, 64, dtype=BF16)
+    assert fused_in(layer, *arguments) == ["input statistics (on a GPU), relu"]
+    assert layouts(jbn.fuse(layer)) == layouts(layer) != []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
