@@ -65,7 +65,7 @@ def _product(arrays: Keywords) -> np.ndarray:
 def expected(block: Block, arrays: Keywords) -> dict[str, np.ndarray]:
     """The right answers."""
     x, kernel = (arrays[name].astype(np.float64) for name in ("x", "kernel"))
-    given = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": _product(arrays)}
+    given: Keywords = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": _product(arrays)}
     want = reference.batch_norm(
         **given, training=block.training, momentum=0.0, activation=block.activation
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,14 @@ def checked_activation(
     """The activation for values of this dtype and shape, or a function if it cannot be static."""
     if value is None:
         return None
-    function = getattr(jax.nn, value, None) if isinstance(value, str) else value
+    function: Any = getattr(jax.nn, value, None) if isinstance(value, str) else value
     if not callable(function):
         raise (ValueError if isinstance(value, str) else TypeError)(_refusal(value, ""))
     if dtype.kind == "c":
         raise ValueError(
             f"`activation` is {describe(value)}, which is not defined for complex input: pass None."
         )
-    check = _check_name if isinstance(value, str) else _check
+    check: Any = _check_name if isinstance(value, str) else _check
     return own_form(function) or check(value, function, jax.ShapeDtypeStruct(shape, dtype))
 
 

@@ -13,7 +13,6 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.tree_util import PyTreeDef
 
 from jbn._core import meshes
 from jbn._core.moments import Moments
@@ -57,7 +56,7 @@ def _bind(plan: Plan, inputs: Inputs, input_statistics: bool) -> Outputs:
     return outputs_of(plan, results)
 
 
-def _plain(*leaves: Array, plan: Plan, tree: PyTreeDef, **_: object) -> list[Array]:
+def _plain(*leaves: Array, plan: Plan, tree: Any, **_: object) -> list[Array]:
     return jax.tree.leaves(normalize(plan, jax.tree.unflatten(tree, leaves)))
 
 
@@ -93,15 +92,17 @@ def _batched(
         return results, [None] * len(results)
     given, at = jax.tree.unflatten(tree, leaves), jax.tree.unflatten(tree, dims)
     shared = not at.vectors
-    grouped = pooled and peers.group_of is not None
+    grouped = pooled and peers is not None and peers.group_of is not None
     scalars = jax.tree.leaves((at.epsilon, at.weights, at.renorm))
     same_batch = at.x is None and not plan.output.fixed
     if scalars or plan.ghost_size or grouped or same_batch or (pooled and not shared):
         return _mapped(axis, leaves, dims, pooled, grouped, params)
 
     def in_front(value: Any, dim: int | None, size: Any = axis.size) -> Any:
-        if value is None or dim is not None:
-            return None if value is None else jnp.moveaxis(value, dim, 0)
+        if value is None:
+            return None
+        if dim is not None:
+            return jnp.moveaxis(value, dim, 0)
         return jnp.broadcast_to(value, (size, *value.shape))
 
     x = in_front(given.x, at.x)
@@ -115,7 +116,7 @@ def _batched(
         vectors = given.scale, given.bias, given.state
         scale, bias, state = jax.tree.map(in_front, vectors, (at.scale, at.bias, at.state))
         inputs = inputs._replace(scale=scale, bias=bias, state=state)
-    if pooled:
+    if peers and pooled:
         names = tuple(name for name in peers.names if name != axis.name)
         peers = peers._replace(names=names, size=peers.size // axis.size) if names else None
     layout = meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features))

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbn._kernels.layout import Layout
 
 
 def _sharding(x: Array) -> Any:
-    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
+    return (x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding
 
 
 def _mesh(x: Array) -> Any:

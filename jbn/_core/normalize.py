@@ -91,7 +91,8 @@ def normalize(plan: Plan, inputs: Inputs) -> Outputs:
     placed = meshes.explicit_among(x, inputs.residual, *inputs.vectors)
     if placed is None:
         return _normalize(plan, inputs)
-    out = Outputs(meshes.spread_as_it_is(x, placed), *spread_of_statistics(plan, inputs, placed))
+    shardings = meshes.spread_as_it_is(x, placed), *spread_of_statistics(plan, inputs, placed)
+    out = Outputs._make(shardings)
     return meshes.with_auto_axes(functools.partial(_normalize, plan), placed, out)(inputs)
 
 
@@ -126,9 +127,9 @@ def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
         shape = (1, *shape)
     wide = x.astype(plan.dtype)
     local = None if output.fixed else summarize(output.kernel, output.layout, x, wide, mask)
-    line, *statistics = line_for(plan, inputs, local, shape)
+    line, state, batch = line_for(plan, inputs, local, shape)
     y = affine(output, x, wide, *line, residual, mask)
-    return Outputs(y.reshape(inputs.x.shape), *statistics)
+    return Outputs(y.reshape(inputs.x.shape), state, batch)
 
 
 def line_for(

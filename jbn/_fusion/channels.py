@@ -42,7 +42,7 @@ def _kept(rank: int, dropped: Any) -> list[int]:
 
 
 def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
-    params: dict[str, Any] = eqn.params
+    params: Any = eqn.params
     operands = range(len(eqn.invars))
     before = getattr(type_of(eqn.invars[0]), "shape", ()) if eqn.invars else ()
     match eqn.primitive.name:
@@ -66,9 +66,9 @@ def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
         case "rev" if axis not in params["dimensions"]:
             return {0: axis}
         case "concatenate" if axis != params["dimension"]:
-            return dict.fromkeys(operands, axis)
+            return {i: axis for i in operands}
         case "stack" if axis != params["axis"]:
-            return dict.fromkeys(operands, axis - (axis > params["axis"]))
+            return dict.fromkeys(operands, axis - int(axis > params["axis"]))
         case "add" | "sub":
             return {i: axis for i in operands if not is_zero(eqn.invars[i])}
         case "mul":

@@ -129,7 +129,7 @@ def _on_its_mesh(activation: Activation, aval: Any) -> Activation:
     axes, spec = aval.sharding.mesh.explicit_axes, aval.sharding.spec
     if not axes:
         return activation
-    explicit = jax.sharding.explicit_axes(activation.apply, axes=axes, in_sharding=spec)
+    explicit: Any = jax.sharding.explicit_axes(activation.apply, axes=axes, in_sharding=spec)
 
     def apply(z: Array) -> Array:
         return explicit(z.reshape(aval.shape)).reshape(z.shape)

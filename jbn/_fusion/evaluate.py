@@ -40,18 +40,23 @@ def evaluate(
     matches = matching.find_all(graph)
     steps = _needed(_in_order(graph, matches), graph, keep_norms=tell is not None)
     last_use = {var: step for step in steps for var in _reads(step)}
+    rows: dict[JaxprEqn, list[report.Row]] = {}
     for step in steps:
         if isinstance(step, Match):
             values.update(zip(step.results, _run(step, values), strict=True))
             if tell:
-                tell(report.row_for(step, graph, named))
+                rows[step.eqn] = [report.row_for(step, graph, named)]
         else:
             operands = [jaxprs.read(values, atom) for atom in step.invars]
-            values.update(zip(step.outvars, _bind(step, operands, graph, named, tell), strict=True))
+            note = tell and rows.setdefault(step, []).append
+            values.update(zip(step.outvars, _bind(step, operands, graph, named, note), strict=True))
         # Outside `jit`, this frees each array as the plain call would.
         for var in _reads(step):
             if last_use[var] is step and len(graph.eqns) not in graph.uses(var):
                 values.pop(var, None)
+    if tell:  # In the order of the calls, although a norm may have waited for its residual.
+        for row in (row for eqn in graph.eqns for row in rows.get(eqn, ())):
+            tell(row)
     return [jaxprs.read(values, atom) for atom in graph.outputs]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jbn._compat import jaxprs
@@ -83,7 +83,7 @@ def _is_concrete(value: object) -> bool:
 
 def _is_plain(var: Var) -> bool:
     aval = type_of(var)
-    return isinstance(aval, jax.core.ShapedArray) and all(isinstance(n, int) for n in aval.shape)
+    return isinstance(aval, ShapedArray) and all(isinstance(n, int) for n in aval.shape)
 
 
 def is_float(atom: Atom) -> bool:

@@ -4,7 +4,6 @@ For `y = x W`, let `m` be the mean of `x` and `S` its covariance. The mean of `y
 variance is the diagonal of `Wᵀ S W`. So the norm can be folded into `W` before `y` exists.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +62,7 @@ def scaled_product(
     x, matrix = varying_alike(x, matrix.astype(dtype))
     anchor = worth_keeping(_anchor(form, lax.stop_gradient(x)))
     # The product reads the centred values too, so that it and the shift are small when rounded.
-    x, mean, covariance = _moments(form, x - anchor.astype(x.dtype))
+    x, mean, covariance = _moments_with_rule(form, x - anchor.astype(x.dtype))
     mean, covariance = worth_keeping((mean.reshape(-1, 1), covariance))
 
     removed = (anchor.reshape(-1, 1) * matrix).sum(0) + (0 if bias is None else bias.astype(dtype))
@@ -72,14 +71,14 @@ def scaled_product(
     var = (matrix * jnp.matmul(covariance, matrix, precision=_HIGHEST)).sum(0)
     var = var - lax.stop_gradient(jnp.minimum(var, 0))
     count = jnp.full_like(var, layout.count(x.shape))
-    line, *statistics = line_for(plan, inputs, Summary(count, fixed, offset, var), var.shape)
+    line, state, batch = line_for(plan, inputs, Summary(count, fixed, offset, var), var.shape)
 
     gain, shift = varying_together(line.gain, line.shift + (removed - line.anchor) * line.gain, x)
     scaled = matrix * gain
     # The shift must cancel the mean that the rounded kernel gives.
     shift = shift + lax.stop_gradient((mean * (scaled - _rounded(scaled, x.dtype))).sum(0))
     x = make_varying(x, varying_axes(scaled))
-    return _product(form, x, scaled), shift, *statistics
+    return _product_with_rule(form, x, scaled), shift, state, batch
 
 
 def _rounded(value: Array, dtype: Any) -> Array:
@@ -122,7 +121,6 @@ def _outer_sum(a: Array, b: Array, blocks: tuple[int, ...], dtype: Any) -> Array
     return parts.sum(tuple(range(len(blocks))))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array]:
     """`x` again, its mean and its covariance.
 
@@ -135,7 +133,7 @@ def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array]:
 
 
 def _moments_forward(form: _Form, x: Array) -> tuple[Any, tuple[Array, Array]]:
-    results = _moments.fun(form, x)
+    results = _moments(form, x)
     return results, (x, worth_keeping(results[1]))
 
 
@@ -151,10 +149,10 @@ def _moments_backward(form: _Form, saved: Any, cotangents: Any) -> tuple[Array]:
     return (dx,)
 
 
-_moments.defvjp(_moments_forward, _moments_backward)
+_moments_with_rule: Any = jax.custom_vjp(_moments, nondiff_argnums=(0,))
+_moments_with_rule.defvjp(_moments_forward, _moments_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(form: _Form, x: Array, matrix: Array) -> Array:
     """`x @ matrix` in the dtype of `x`.
 
@@ -169,4 +167,5 @@ def _product_backward(form: _Form, saved: tuple[Array, Array], dy: Array) -> tup
     return form.product(dy, matrix.T.astype(x.dtype)), _outer_sum(x, dy, (), matrix.dtype)
 
 
-_product.defvjp(lambda form, *given: (_product.fun(form, *given), given), _product_backward)
+_product_with_rule: Any = jax.custom_vjp(_product, nondiff_argnums=(0,))
+_product_with_rule.defvjp(lambda form, *given: (_product(form, *given), given), _product_backward)

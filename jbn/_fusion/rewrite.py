@@ -68,7 +68,7 @@ def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
 
     kernel = recipe.plan.output.kernel
     if kernel is table.AUTOMATIC and recipe.on_gpu != recipe.elsewhere:
-        return table.by_platform_with_convolutions(on, operands, inputs)
+        return table.by_platform_unbranched(on, operands, inputs)
     return on(kernel, operands, inputs)
 
 

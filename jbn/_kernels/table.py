@@ -32,20 +32,22 @@ def by_platform(step: Callable[..., Any], *operands: object) -> Any:
     )
 
 
-def by_platform_with_convolutions(step: Callable[..., Any], *operands: object) -> Any:
-    """`by_platform`, with the portable step outside the branches.
+def by_platform_unbranched(step: Callable[..., Any], *operands: object) -> Any:
+    """`by_platform` for a step with convolutions or collectives, which must not lie in a branch.
 
-    Inside one, XLA:CPU does not choose a convolution's layout, and runs it 100 times slower.
+    There, XLA:CPU runs a convolution 100 times slower, and XLA:GPU keeps the branch for its
+    collectives. So both forms are traced in line, and the one that is not picked is dead code.
     """
-    # On a GPU, this makes the portable step's gradient dead code, as its result is.
-    own = by_platform(
-        lambda kernel, given: lax.stop_gradient(given) if kernel is gpu.KERNEL else given, operands
-    )
-    return by_platform(
-        lambda kernel, result, given: step(kernel, *given) if kernel is gpu.KERNEL else result,
-        step(portable.KERNEL, *own),
-        operands,
-    )
+
+    def run(own: Kernel) -> Any:
+        # This makes its gradient dead code too.
+        given = by_platform(
+            lambda kernel, a: a if kernel is own else lax.stop_gradient(a), operands
+        )
+        return step(own, *given)
+
+    results = run(portable.KERNEL), run(gpu.KERNEL)
+    return by_platform(lambda kernel, both: both[kernel is gpu.KERNEL], results)
 
 
 def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:

@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from flax import nnx
-from jax.tree_util import PyTreeDef
 
 from jbn._core import marks
 from jbn._fusion.fuse import Fused, call_fused, explain
@@ -89,7 +88,7 @@ def _without_nodes(leaves: list[Any]) -> list[Any]:
     return [_NODE if _is_node(leaf) else leaf for leaf in leaves]
 
 
-def _with_nodes(tree: PyTreeDef, leaves: list[Any], nodes: list[Any]) -> Any:
+def _with_nodes(tree: Any, leaves: list[Any], nodes: list[Any]) -> Any:
     each = iter(nodes)
     return jax.tree.unflatten(tree, [next(each) if leaf is _NODE else leaf for leaf in leaves])
 
