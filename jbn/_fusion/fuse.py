@@ -53,7 +53,7 @@ class Fused(Generic[P, R]):
 def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
     """Returns a function that computes what `fn` does, and moves fewer bytes around its norms.
 
-    It traces `fn`, and around each of jbn's norms makes up to three rewrites:
+    It traces `fn`, and around each of jbn's norms makes these rewrites:
 
     1. The norm takes in what follows it: a sum with an array of its shape, then any elementwise
        function, then a small max pooling.
