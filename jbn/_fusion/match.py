@@ -161,5 +161,8 @@ def _recipe(graph: Graph, match: Match, producer: Producer) -> tuple[Recipe, Ope
             raise NoProducer("statistics from a product's input need jbn's gradient rules")
         channels = kernel.shape[producer.axis]
         pays = [costs.input_statistics_pay(machine, site, channels) for machine in machines]
-    recipe = Recipe(plan, linear, producer.axis, type_of(factor).dtype, is_dense, layout, *pays)
+    dtype = type_of(factor).dtype
+    is_default = plan.output.kernel is table.AUTOMATIC and product.params["precision"] is None
+    may_be_tf32 = is_default and dtype == jnp.float32
+    recipe = Recipe(plan, linear, producer.axis, dtype, is_dense, may_be_tf32, layout, *pays)
     return recipe, Operands._make([producer.kernel, producer.bias, others])

@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
         axis: The kernel's axis of output channels.
         kernel_dtype: In which the product reads the kernel.
         is_dense: The product has no groups, so that it may be able to finish the norm itself.
+        may_be_tf32: The platform picks the form, and a GPU may round the product's factors to TF32.
         pointwise: Set if batch statistics are to come from the product's input.
         on_gpu: Whether the rewrite pays in the GPU's form.
         elsewhere: Whether it pays in the other forms.
@@ -39,9 +40,15 @@ class Recipe(NamedTuple):
     axis: int
     kernel_dtype: Any
     is_dense: bool
+    may_be_tf32: bool
     pointwise: Pointwise | None
     on_gpu: bool
     elsewhere: bool
+
+    def using(self, kernel: Kernel) -> "Recipe":
+        """The same recipe in that implementation."""
+        output = self.plan.output._replace(kernel=kernel)
+        return self._replace(plan=self.plan._replace(output=output))
 
 
 class Operands(NamedTuple):
@@ -57,13 +64,12 @@ def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
     """The norm's results, in the way that pays on the platform. `inputs.x` is None."""
 
     def on(kernel: Kernel, operands: Operands, inputs: Inputs) -> Outputs:
-        plan = recipe.plan._replace(output=recipe.plan.output._replace(kernel=kernel))
-        own = recipe._replace(plan=plan)
+        own = recipe.using(kernel)
         if not (recipe.on_gpu if kernel is gpu.KERNEL else recipe.elsewhere):
             return _in_turn(own, operands, inputs)
         if recipe.pointwise:
             return _from_input(own, recipe.pointwise, operands, inputs)
-        is_wide = recipe.kernel_dtype == plan.dtype
+        is_wide = recipe.kernel_dtype == recipe.plan.dtype
         return (_in_kernel_unless_learning if is_wide else _in_kernel)(own, operands, inputs)
 
     kernel = recipe.plan.output.kernel
@@ -93,12 +99,19 @@ _in_kernel_unless_learning = jax.custom_jvp(_in_kernel, nondiff_argnums=(0,))
 def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any:
     """Through a folded kernel, the scale's gradient is a difference that a large mean cancels.
 
-    That is within the rounding of half precision, but not of float32. Unlike a `custom_vjp`'s, this
-    rule is traced again for each set of moving inputs.
+    That is within the rounding of half precision and of TF32, but not of float32. Unlike a
+    `custom_vjp`'s, this rule is traced again for each set of moving inputs.
     """
     learns = not isinstance(tangents[1].scale, SymbolicZero | None)
-    way = functools.partial(_in_turn if learns else _in_kernel, recipe)
-    return jvp_of_moving(way, primals, tangents)
+
+    def on(kernel: Kernel, operands: Operands, inputs: Inputs) -> Outputs:
+        folds = not learns or (recipe.may_be_tf32 and kernel == gpu.KERNEL)
+        return (_in_kernel if folds else _in_turn)(recipe.using(kernel), operands, inputs)
+
+    kernel = recipe.plan.output.kernel  # `custom_jvp` hands over an equal copy.
+    if learns and recipe.may_be_tf32 and kernel == table.AUTOMATIC:
+        return jvp_of_moving(functools.partial(table.by_platform_unbranched, on), primals, tangents)
+    return jvp_of_moving(functools.partial(on, kernel), primals, tangents)
 
 
 def _compiler_sharded(function: Callable[..., Any], out: Callable[[Array], Any], *args: Any) -> Any:

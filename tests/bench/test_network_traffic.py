@@ -54,6 +54,10 @@ def _loss(logits):
     return -jax.nn.log_softmax(logits.astype(jnp.float32))[:, 0].mean()
 
 
+def _stored(y):
+    return jax.lax.optimization_barrier(y)
+
+
 def _assert_within(ours, flax, limits):
     ratios = [a / b for a, b in zip(ours, flax, strict=True)]
     assert all(ratio <= limit for ratio, limit in zip(ratios, limits, strict=True)), ratios
@@ -109,6 +113,20 @@ def test_other_networks_lose_nothing(net, side):
     _assert_within(count(fused), count(net().apply), (1.0, 1.03))
 
 
+@pytest.mark.parametrize(("precision", "folds"), [(None, True), ("highest", False)])
+def test_a_learning_scale_is_folded_where_float32_means_tf32(precision, folds):
+    def loss(v, kernel, x):
+        for _ in range(12):
+            x = jax.nn.relu(norm(v, conv(x, kernel, precision=precision))[0])
+        return x.sum()
+
+    shapes = jax.eval_shape(
+        lambda: (vectors(64), jnp.ones((3, 3, 64, 64)), jnp.ones((64, 56, 56, 64)))
+    )
+    fused, plain = (_count(jax.grad(f, (0, 1)), *shapes)[1] for f in (jbn.fuse(loss), loss))
+    assert (fused < 0.8 * plain) == folds
+
+
 def test_eight_gpus_need_no_further_collective():
     mesh = jax.sharding.Mesh(targets.devices("h100", 8), ("d",))
 
@@ -119,7 +137,8 @@ def test_eight_gpus_need_no_further_collective():
     def compiled(function):
         specs = (P(), P(), P("d"))
         mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=(P("d"), P()))
-        step = jax.grad(lambda *a: (mapped(*a)[0] ** 2).sum(), (0, 1, 2))
+        # In a network a convolution reads the output, so it is written and its gradient is read.
+        step = jax.grad(lambda *a: (_stored(mapped(*a)[0]) ** 2).sum(), (0, 1, 2))
         placed = [NamedSharding(mesh, spec) for spec in specs]
         return jax.jit(step, in_shardings=placed).lower(*arguments).compile()
 

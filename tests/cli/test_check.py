@@ -27,11 +27,12 @@ def test_a_right_device_passes(one_case, capsys):
     assert "MISS" not in out and "no accelerator" in out and "autodiff" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
         (lambda y: y + 0.25, "fused, training, large mean, bfloat16: y is off"),
-        pytest.param(jnp.nan_to_num, "turned NaN into a number", marks=pytest.mark.slow),
+        (jnp.nan_to_num, "turned NaN into a number"),
     ],
 )
 def test_a_wrong_fusion_is_a_miss(spoil, said, monkeypatch, capsys):

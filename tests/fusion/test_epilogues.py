@@ -34,6 +34,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_fuse_finds_any_elementwise_function(name):
     (fused,) = fused_in(lambda v, x, r: ACTIVATIONS[name](r + norm(v, x, True)[0]), V, X, R)
@@ -159,6 +160,7 @@ LOOK_ALIKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     function, expected = LOOK_ALIKES[name]

@@ -45,6 +45,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_nnx_models_are_updated_as_by_the_plain_call(way):
     fused, plain = Unit(), Unit()

@@ -58,6 +58,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_fixed_statistics_fold(name):
     product, x, kernel, axis = PRODUCTS[name]
@@ -141,6 +142,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", thinned(["renorm", "ghost"], OPTIONS))
 def test_the_norms_options_hold(name):
     def layer(v, kernel, x):

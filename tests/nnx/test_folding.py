@@ -213,7 +213,10 @@ def test_conv_norm_matches_output_gradients_and_state(layer, options, frozen):
 )
 def test_conv_norms_gradient_does_not_need_the_convolutions_output(function):
     def products(forward):
-        layers = conv(4, 8, conv_general_dilated=function), norm(8, use_running_average=True)
+        layers = (
+            conv(4, 8, conv_general_dilated=function, dtype=jnp.bfloat16),
+            norm(8, use_running_average=True),
+        )
         graphdef, params, rest = nnx.split(layers, nnx.Param, ...)
         grad = jax.grad(lambda params: forward(*nnx.merge(graphdef, params, rest)).sum())
         return flops(grad, params)
