@@ -40,7 +40,7 @@ def block_arrays(dtype=jnp.float32, batch=8):
 
 def block(w, x, training=True, activation=jnp.tanh, **options):
     h, state = norm(w, conv(x, w["kernel"]), training, **options)
-    return activation(h + jnp.tile(x, 8)), state[:2]
+    return activation(h + jnp.concatenate([x] * 8, -1)), state[:2]
 
 
 def with_gradients(function):
