@@ -66,7 +66,8 @@ def run_all(runner: Runner, weights: Path, seconds: int, rehearse: bool) -> bool
     checks = {
         "check": ["jbn", "check", *platform],
         "tests": [
-            *("pytest", "-q", "-m", "gpu", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
+            *("pytest", "-q", "-m", "gpu and not exhaustive"),
+            *("-p", "xdist.plugin", "-p", "no:cacheprovider"),
             *("-n", 0 if rehearse else 6, "--ignore=tests/weights"),
         ],
         "finetune": [

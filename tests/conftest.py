@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 def pytest_configure(config):
     """`-m gpu` runs on the GPU. All other tests run on 8 CPU devices, even if a GPU is visible."""
     jax.config.update("jax_num_cpu_devices", 8)
-    if config.getoption("markexpr") == "gpu":
+    if config.getoption("markexpr").startswith("gpu"):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For the commands that tests start.
