@@ -53,8 +53,11 @@ def arrays_for(block: Block) -> Keywords:
     mean, var = (np.float32(1.01) * f((0, 1, 2)).astype(np.float32) for f in (y.mean, y.var))
     arrays["state"] = arrays["state"]._replace(mean=mean, var=var)
     # Within rounding of relu's kink, either slope is right. Send no gradient there.
-    z = expected(block, arrays)["z"]
-    arrays["dy"][abs(z) < z.std((0, 1, 2))] = 0
+    want = expected(block, arrays)
+    arrays["dy"][abs(want["z"]) < want["z"].std((0, 1, 2))] = 0
+    # Scale the loss as float16 training does, where no implementation could hold the gradient.
+    if abs(want["dkernel"]).max() > float(jnp.finfo(block.dtype).max):
+        arrays["dy"] /= 64
     return arrays
 
 
