@@ -1,7 +1,7 @@
 """The form for CPU and TPU: plain sums over elementwise terms, which fuse without temporaries."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jbn._kernels.activations import RELU
@@ -16,9 +16,11 @@ def _total(term: Array, layout: Layout) -> Array:
 
 def _fence(vectors: Vectors) -> Vectors:
     # XLA:CPU drops barriers before it fuses, and then redoes per-channel arithmetic for every
-    # element. It does not repeat a division, so one by an opaque 1 keeps the vectors computed once.
-    vectors, one = lax.optimization_barrier(vectors), lax.optimization_barrier(np.float32(1))
-    return jax.tree.map(lambda vector: vector / one.astype(vector.dtype), vectors)
+    # element. It does not repeat a division, so one by opaque ones keeps the vectors computed once.
+    # A scalar 1 would become a factor. Kernels would then differ in which product they add without
+    # rounding, and the gradient of a `maximum` after the norm, which tests equality, would be lost.
+    vectors, ones = lax.optimization_barrier((vectors, jax.tree.map(jnp.ones_like, vectors)))
+    return jax.tree.map(jnp.divide, vectors, ones)
 
 
 def _finish_product(product: Array, shift: Array, residual: Array | None, relu: bool) -> Array:

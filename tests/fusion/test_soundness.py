@@ -13,7 +13,15 @@ from flax.training.train_state import TrainState
 from jax.experimental.ode import odeint
 
 import jbn
-from tests.fusion.common import assert_alike, block, block_arrays, norm, normal, vectors
+from tests.fusion.common import (
+    assert_alike,
+    block,
+    block_arrays,
+    norm,
+    normal,
+    vectors,
+    with_gradients,
+)
 from tests.support import thinned
 
 pytestmark = pytest.mark.slow
@@ -143,6 +151,17 @@ def test_a_gradient_rule_may_index_a_constant(step):
         return (step(norm(vectors(8), x, True)[0]) ** 3).sum()
 
     assert_alike(*(jax.jit(jax.grad(f))(X[:4]) for f in (jbn.fuse(loss), loss)))
+
+
+@pytest.mark.parametrize("fuse", [lambda f: f, jbn.fuse])
+def test_a_maximum_after_the_norm_keeps_its_gradient(fuse):
+    """That gradient tests equality, so every kernel that repeats the norm must round it alike."""
+
+    def gradients(maximum):
+        function = fuse(lambda v, x, floor: maximum(norm(v, x * floor, True)[0], floor))
+        return jax.jit(with_gradients(function))(vectors(4), *normal(2, 2, 3, 4, 4, 4))
+
+    assert_alike(gradients(jnp.maximum), gradients(lambda a, b: jnp.where(a > b, a, b)))
 
 
 def test_no_tracer_leaks():
