@@ -78,7 +78,7 @@ environments: .venv/with-test .venv/with-lint .venv/with-docs .venv/with-noteboo
 # Byte counts depend on the compiler, so their versions are pinned.
 .venv-traffic/ready: WITH = $(BIN)/python
 .venv-traffic/ready: PINS = jax==0.10.2 jax-cuda13-plugin==0.10.2 flax==0.12.8 'nvidia-cuda-nvcc==13.0.*' \
-	dm-haiku keras
+	dm-haiku keras equinox
 .venv-oldest/ready .venv-newest/ready: WITH = $(PYTHON_313)
 .venv-oldest/ready: PINS = jax==0.7.2 flax==0.11.2
 .venv-newest/ready: PINS = --upgrade jax flax

@@ -86,3 +86,9 @@ def with_auto_axes(function: Callable[..., Any], mesh_of: Array, out: object) ->
 
     # A shard_map over the other axes cannot save Auto values for its backward pass: recompute them.
     return jax.checkpoint(call) if mesh.manual_axes else call
+
+
+def compiler_sharded(function: Callable[..., Any], out: Callable[[Array], Any], *args: Any) -> Any:
+    """`function(*args)`. On an Explicit mesh, `out` gives its shardings from an array on it."""
+    placed = explicit_among(*jax.tree.leaves(args))
+    return (function if placed is None else with_auto_axes(function, placed, out(placed)))(*args)

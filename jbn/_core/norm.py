@@ -34,7 +34,7 @@ class Plan(NamedTuple):
         through: Gradients reach the state, epsilon and momentum, and pass through the new state.
         warmup: The number of updates before `renorm` begins.
         window: Of the max pooling that follows.
-        formula: For a norm that is not jbn's: its own arithmetic, in place of `coefficients_for`.
+        formula: The model's own arithmetic on vectors, in place of `coefficients_for`.
     """
 
     output: Affine
@@ -164,6 +164,8 @@ def _on_mesh(plan: Plan, inputs: Inputs) -> Outputs:
 
 def spread_of_statistics(plan: Plan, inputs: Inputs, placed: Array) -> tuple[Any, Any]:
     """The Explicit shardings of the new state and of the batch's moments."""
+    if plan.formula:
+        return None, meshes.spread_like(placed, (), placed)
     kept = jax.tree.map(lambda leaf: meshes.spread_as_it_is(leaf, placed), inputs.state)
     return kept if plan.updates else None, Moments(*kept) if plan.reports else None
 

@@ -1,6 +1,6 @@
 """Convolutions in the forms that a CPU is fast at.
 
-XLA:CPU is slow at depthwise convolutions, at the gradients of 1x1 ones, and on tiny maps. One
+XLA:CPU is slow at depthwise convolutions, at the gradients of 1x1 ones, and on small maps. One
 primitive stands for such a convolution and for its two gradients. It is lowered to matrix products
 or slices for a CPU, and to the convolution itself for any other device and for export.
 """
@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import linear_call
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jbn._compat import patches
-from jbn._core import checks
+from jbn._core import checks, meshes
 from jbn._fusion.graph import is_float
 from jbn._jaxpr import equations
 from jbn._jaxpr.equations import type_of
@@ -40,9 +41,12 @@ class _Convolution(NamedTuple):
     def plain(self, x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated_p.bind(x, kernel, **dict(self.settings))
 
-    def for_cpu(self, x: Array, kernel: Array) -> Array:
+    def for_cpu(self, x: Array, kernel: Array, *, wanted: int) -> Array:
         settings, result = dict(self.settings), self.types[_OUTPUT]
         lhs, rhs, out = settings["dimension_numbers"]
+        is_gathered = self.form is _as_matrix_product and any(kernel.shape[a] > 1 for a in rhs[2:])
+        if is_gathered and wanted == _OUTPUT:  # Only the gradients gain.
+            return self.plain(x, kernel)
         # Channels last, and sums in float32 or wider as in the convolution.
         dtype = checks.arithmetic_dtype(result.dtype)
         x = x.transpose(lhs[0], *lhs[2:], lhs[1]).astype(dtype)
@@ -51,13 +55,16 @@ class _Convolution(NamedTuple):
             (*p, d - 1) for p, d in zip(settings["padding"], settings["lhs_dilation"], strict=True)
         ]
         sizes = [result.shape[axis] for axis in out[2:]]
-        y = self.form(x, kernel, edges, sizes, settings["window_strides"], settings["rhs_dilation"])
+        form = self.form
+        if form is _as_slices and wanted == _KERNEL:
+            form = functools.partial(form, weigh=_weighted_with_tap_sums)
+        y = form(x, kernel, edges, sizes, settings["window_strides"], settings["rhs_dilation"])
         return y.astype(result.dtype).transpose(np.argsort([out[0], *out[2:], out[1]]).tolist())
 
 
 def _windows(
     x: Array, taps: tuple[int, ...], edges: Any, sizes: Any, strides: Any, dilation: Any
-) -> list[tuple[tuple[int, ...], Array]]:
+) -> list[Array]:
     """For each tap of the kernel, the values that it meets."""
     if any(edge != (0, 0, 0) for edge in edges):
         x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -66,22 +73,37 @@ def _windows(
         start = [t * d for t, d in zip(tap, dilation, strict=True)]
         stop = [a + (n - 1) * s + 1 for a, n, s in zip(start, sizes, strides, strict=True)]
         limits = (0, *start, 0), (x.shape[0], *stop, x.shape[-1])
-        found.append((tap, lax.slice(x, *limits, (1, *strides, 1) if max(strides) > 1 else None)))
+        found.append(lax.slice(x, *limits, (1, *strides, 1) if max(strides) > 1 else None))
     return found
 
 
 def _as_matrix_product(x: Array, kernel: Array, *geometry: Any) -> Array:
-    ((tap, rows),) = _windows(x, kernel.shape[:-2], *geometry)
-    matrix = rows.reshape(-1, rows.shape[-1]) @ kernel[tap]
+    rows = jnp.concatenate(_windows(x, kernel.shape[:-2], *geometry), -1)
+    matrix = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return matrix.reshape(*rows.shape[:-1], kernel.shape[-1])
 
 
-def _as_slices(x: Array, kernel: Array, *geometry: Any) -> Array:
+def _weighted(windows: list[Array], taps: Array) -> Array:
+    shape = (1,) * (windows[0].ndim - 1) + taps.shape[-1:]
+    terms = (window * taps[i].reshape(shape) for i, window in enumerate(windows))
+    return functools.reduce(operator.add, terms)
+
+
+def _tap_sums(windows: list[Array], dy: Array) -> Array:
+    """One pass along the rows for all taps: twice as fast as a sum for each, and to compile."""
+    zeros = [dy.dtype.type(0)] * len(windows)
+    add = functools.partial(jax.tree.map, operator.add)
+    rows = lax.reduce([window * dy for window in windows], zeros, add, [dy.ndim - 2])
+    return jnp.stack(rows).sum(range(1, dy.ndim - 1))
+
+
+_weighted_with_tap_sums = functools.partial(linear_call, _weighted, _tap_sums)
+
+
+def _as_slices(x: Array, kernel: Array, *geometry: Any, weigh: Callable = _weighted) -> Array:
     if (copies := kernel.shape[-1] // x.shape[-1]) > 1:
         x = jnp.repeat(x, copies, -1)
-    shape = (1,) * (x.ndim - 1) + kernel.shape[-1:]
-    windows = _windows(x, kernel.shape[:-2], *geometry)
-    return functools.reduce(operator.add, (w * kernel[tap].reshape(shape) for tap, w in windows))
+    return weigh(_windows(x, kernel.shape[:-2], *geometry), kernel.reshape(-1, kernel.shape[-1]))
 
 
 def _by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: Any) -> Array:
@@ -111,18 +133,18 @@ def _form_for(eqn: JaxprEqn) -> Callable[..., Array] | None:
     sizes = [*kernel.shape, *(x.shape[a] for a in lhs[1:])]
     if not all(isinstance(n, int) for n in sizes) or 0 in (*x.shape, *y.shape):
         return None
-    # Explicit axes would want a sharding stated for each slice and product.
-    if any(aval.sharding.mesh.explicit_axes for aval in (x, kernel)):
-        return None
     taps = math.prod(kernel.shape[a] for a in rhs[2:])
     if (groups := params["feature_group_count"]) > 1:
         return _as_slices if groups == x.shape[lhs[1]] and taps <= _MOST_TAPS else None
     if taps == 1:
         return _as_matrix_product
     is_tiny = math.prod(y.shape[a] for a in out[2:]) <= _MOST_PIXELS
-    return (
-        _by_pixel if is_tiny and max(params["lhs_dilation"] + params["rhs_dilation"]) == 1 else None
-    )
+    if is_tiny and max(params["lhs_dilation"] + params["rhs_dilation"]) == 1:
+        return _by_pixel
+    # Gathering the windows pays while they take at most twice the bytes of the kernel.
+    rows = y.size // (channels := y.shape[out[1]])
+    is_small = isinstance(rows, int) and rows <= 2 * channels
+    return _as_matrix_product if is_small and taps <= _MOST_TAPS else None
 
 
 def bind(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
@@ -131,15 +153,21 @@ def bind(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
     # Beside an accelerator, programs keep the primitive that remat policies and the like know.
     if not is_open or jax.default_backend() != "cpu" or (form := _form_for(eqn)) is None:
         return equations.bind(eqn, *operands)
-    types = tuple(type_of(atom) for atom in (*eqn.invars, *eqn.outvars))
-    convolution = _Convolution(tuple(eqn.params.items()), types, form)
+    settings = eqn.params | {"out_sharding": None}
+
+    def convolve(*operands: Array) -> Array:
+        plain = jax.make_jaxpr(functools.partial(eqn.primitive.bind, **settings))(*operands)
+        of = _Convolution(tuple(settings.items()), (*plain.in_avals, *plain.out_avals), form)
+        return _CONVOLUTION.bind(*operands, of=of, wanted=_OUTPUT)
+
+    out = functools.partial(meshes.spread_as_it_is, type_of(eqn.outvars[0]))
     with equations.named_as(eqn), eqn.ctx.manager:
-        return [_CONVOLUTION.bind(*operands, of=convolution, wanted=_OUTPUT)]
+        return [meshes.compiler_sharded(convolve, out, *operands)]
 
 
 def _compute(first: Array, second: Array, *, of: _Convolution, wanted: int, cpu: bool) -> Array:
     """The output, or the gradient of the input or the kernel, from the other two of the three."""
-    function = of.for_cpu if cpu else of.plain
+    function = functools.partial(of.for_cpu, wanted=wanted) if cpu else of.plain
     if wanted == _OUTPUT:
         return function(first, second)
     linear = (lambda x: function(x, first)) if wanted == _INPUT else lambda k: function(first, k)

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jbn._core import norm_primitive
 from jbn._core.norm import normalize
+from jbn._core.norm_primitive import MOMENTS, NORM
 from jbn._fusion import convolutions, foreign, report, rewrite
 from jbn._fusion import match as matching
 from jbn._fusion.graph import Graph
@@ -21,9 +22,9 @@ Listener: TypeAlias = Callable[[report.Row], None]
 
 
 def holds_norm(eqns: Iterable[JaxprEqn]) -> bool:
-    """Whether one of the equations calls one of jbn's norms, at any depth."""
+    """Whether one of the equations calls one of jbn's norms or `moments`, at any depth."""
     return any(
-        eqn.primitive is norm_primitive.NORM or norm_primitive.reason_left(eqn) is not None
+        eqn.primitive in (NORM, MOMENTS) or norm_primitive.reason_left(eqn) is not None
         for eqn in equations.walk(eqns)
     )
 
@@ -75,6 +76,9 @@ def _bind(
         if tell:
             tell(report.row_left(eqn, reason))
         return operands
+    if eqn.primitive is MOMENTS:
+        with equations.named_as(eqn), eqn.ctx.manager:
+            return norm_primitive.plain_moments(*operands, **eqn.params)
     if not holds_norm([eqn]) and not foreign.is_inside(eqn):
         return convolutions.bind(eqn, *operands)
     names = [report.origin(graph, named, atom) for atom in eqn.invars] if tell else []

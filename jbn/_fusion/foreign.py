@@ -3,6 +3,7 @@
 Every norm multiplies or divides a tensor by a vector that comes from a root. From there, its other
 steps are followed both ways, and its vectors back to any sums over the same tensor. All of that
 becomes one equation, like that of jbn's own norms, with a `Formula` for its arithmetic on vectors.
+`normalize` is joined with its `moments` in the same way.
 """
 
 from collections.abc import Iterable
@@ -13,14 +14,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jbn._compat.jax_versions import settings_of
 from jbn._core import checks, meshes
-from jbn._core.norm import Inputs, Plan
-from jbn._core.norm_primitive import NORM, reason_left
+from jbn._core.norm import Inputs, Plan, is_conditional
+from jbn._core.norm_primitive import MOMENTS, NORM, reason_left
 from jbn._core.rules import Affine
 from jbn._fusion import channels
 from jbn._fusion.formula import Formula
 from jbn._fusion.graph import Graph, is_cast, is_float, widens
 from jbn._jaxpr import equations, evaluation
-from jbn._jaxpr.equations import Atom, type_of, variables
+from jbn._jaxpr.equations import type_of, variables
 from jbn._kernels import table
 
 # Their bodies mean what they say. That of a function with its own derivative does not.
@@ -48,7 +49,8 @@ def is_inside(eqn: JaxprEqn) -> bool:
 
 def recognize(graph: Graph) -> dict[JaxprEqn, str]:
     """Replaces each such norm in the graph by one equation. Returns why the others were left."""
-    if not any(map(is_root, graph.eqns)) or any(map(reason_left, graph.eqns)):
+    may_hold_one = any(is_root(eqn) or eqn.primitive is MOMENTS for eqn in graph.eqns)
+    if not may_hold_one or any(map(reason_left, graph.eqns)):
         return {}
     own = [eqn.outvars[0] for eqn in graph.eqns if eqn.primitive is NORM]
     graph.set_equations(evaluation.needed(graph.eqns, [*graph.outputs, *own]))
@@ -56,8 +58,9 @@ def recognize(graph: Graph) -> dict[JaxprEqn, str]:
     norms, waiting, left = {}, set(), {}
     for eqn in graph.eqns:
         if eqn not in taken and (axis := _axis_of(graph, eqn)):
+            search = _Search(graph, type_of(eqn.outvars[0]).shape, axis, taken)
             try:
-                found = _Search(graph, type_of(eqn.outvars[0]).shape, axis, taken).around(eqn)
+                found = search.with_moments(eqn) if eqn.primitive is NORM else search.around(eqn)
             except _Left as reason:
                 left[eqn] = str(reason)
                 continue
@@ -67,7 +70,7 @@ def recognize(graph: Graph) -> dict[JaxprEqn, str]:
                 norms[found.eqns[-1]] = found.norm
     kept = [norms.get(eqn, eqn) for eqn in graph.eqns if eqn in norms or eqn not in taken]
     graph.set_equations(_postponed(kept, waiting))
-    return {eqn: reason for eqn, reason in left.items() if eqn not in taken}
+    return {e: why for e, why in left.items() if e not in taken and e.primitive is not NORM}
 
 
 def _postponed(eqns: list[JaxprEqn], chosen: set[JaxprEqn]) -> list[JaxprEqn]:
@@ -92,6 +95,11 @@ def _postponed(eqns: list[JaxprEqn], chosen: set[JaxprEqn]) -> list[JaxprEqn]:
 
 def _axis_of(graph: Graph, eqn: JaxprEqn) -> int | None:
     """The axis of channels, if the equation scales a tensor by a root. Axis 0 is the batch."""
+    if eqn.primitive is NORM:
+        plan, inputs = eqn.params["plan"], jax.tree.map(type_of, _inputs_of(eqn))
+        is_given = plan.output.fixed and plan.through and not is_conditional(plan, inputs)
+        is_plain = len(plan.features) == 1 and inputs.mask is None and plan.dtype.kind == "f"
+        return plan.features[0] if is_given and is_plain else None
     if eqn.primitive.name not in ("mul", "div") or not is_float(eqn.outvars[0]):
         return None
     shape = type_of(eqn.outvars[0]).shape
@@ -105,6 +113,10 @@ def _axis_of(graph: Graph, eqn: JaxprEqn) -> int | None:
         if any(map(is_root, graph.behind([vector], lambda v, n=size: not _is_small(v, n)))):
             return axis
     return None
+
+
+def _inputs_of(norm: JaxprEqn) -> Any:
+    return jax.tree.unflatten(norm.params["tree"], norm.invars)
 
 
 def _is_small(var: Var, channels: int) -> bool:
@@ -170,6 +182,14 @@ class _Search(NamedTuple):
         tensors = {var for path in (line, *sums) for var in path[: path.index(x)]}
         return self._joined(x, y, tensors, {path[0] for path in sums}, set(line))
 
+    def with_moments(self, norm: JaxprEqn) -> _Found | None:
+        """For a call of `normalize`, which need not have taken its statistics from its input."""
+        graph, (x, y) = self.graph, (norm.invars[0], norm.outvars[0])
+        history = graph.behind(self._vectors([y]), lambda var: graph.place(var) <= graph.place(x))
+        ours = [eqn for eqn in history if eqn.primitive is MOMENTS and eqn.invars[0] is x]
+        sums = {v for eqn in ours if eqn.params["features"] == (self.axis,) for v in eqn.outvars}
+        return self._joined(x, y, {y, *sums}, sums, {x, y}) if sums and isinstance(x, Var) else None
+
     def _tensor(self, eqn: JaxprEqn | None) -> Var | None:
         return None if eqn is None or eqn in self.taken else _tensor_in(eqn, self.shape, self.axis)
 
@@ -182,7 +202,8 @@ class _Search(NamedTuple):
 
     def _vectors(self, tensors: Iterable[Var]) -> list[Var]:
         """What the steps that make these tensors read beside a tensor."""
-        steps = (eqn for eqn in map(self.graph.maker, tensors) if eqn and self._tensor(eqn))
+        makers = filter(None, map(self.graph.maker, tensors))
+        steps = (eqn for eqn in makers if self._tensor(eqn) or eqn.primitive is NORM)
         return [v for eqn in steps for v in variables(eqn.invars) if type_of(v).shape != self.shape]
 
     def _summed(self, eqn: JaxprEqn) -> list[Var] | None:
@@ -210,8 +231,6 @@ class _Search(NamedTuple):
 
     def _joined(self, x: Var, y: Var, tensors: set[Var], sums: set[Var], line: set[Var]) -> _Found:
         graph, start = self.graph, min(map(self.graph.place, line))
-        if meshes.explicit_among(type_of(x)) is not None:
-            raise _Left("it is not jbn's, and its mesh has Explicit axes")
         history = graph.behind(
             self._vectors(tensors), lambda v: v in sums or graph.place(v) <= start
         )
@@ -231,12 +250,22 @@ class _Search(NamedTuple):
             raise _Left("a value in the middle of it has another use")
         if any(map(evaluation.has_effect, eqns)):
             raise _Left("a step in the middle of it has an effect")
+        last, residual = eqns[-1], None
+        if last.primitive is NORM:
+            residual = (own := _inputs_of(last)).residual
+            atoms, tree = jax.tree.flatten(own._replace(residual=None))
+            eqns[-1] = last.replace(atoms, params=last.params | {"tree": tree})
         read = variables(atom for eqn in eqns for atom in eqn.invars)
         operands = [var for var in dict.fromkeys(read) if var not in made and var is not x]
         steps = evaluation.Snippet(eqns, [x, *operands], [y, *given])
-        formula = Formula(steps, object() if any(map(equations.bodies, eqns)) else None)
-        norm = self._equation(eqns[-1], x, operands, given, formula, fixed=not sums)
-        return _Found(norm, eqns, self._followers(given, inside, graph.place(y)))
+        if any(any(type_of(var).sharding.spec) for var in (*operands, *made - between - {y})):
+            raise _Left("its channels are split over Explicit mesh axes")
+        identity = object() if any(map(equations.bodies, eqns)) else None
+        axes = type_of(x).sharding.mesh.explicit_axes
+        formula = Formula(steps, identity, last.primitive is not NORM, axes)
+        inputs = Inputs._make([x, None, None, None, residual, *[None] * 5, operands])
+        norm = self._equation(last, inputs, given, formula, fixed=not sums)
+        return _Found(norm, [*eqns[:-1], last], self._followers(given, inside, graph.place(y)))
 
     def _users(self, var: Var) -> list[Any]:
         """None stands for being an output."""
@@ -261,21 +290,18 @@ class _Search(NamedTuple):
         return list(found)
 
     def _equation(
-        self,
-        last: JaxprEqn,
-        x: Var,
-        operands: list[Var],
-        given: list[Var],
-        formula: Formula,
-        fixed: bool,
+        self, last: JaxprEqn, inputs: Any, given: list[Var], formula: Formula, fixed: bool
     ) -> JaxprEqn:
         out_dtype = type_of(last.outvars[0]).dtype
         dtype = checks.arithmetic_dtype(out_dtype)
         axes = tuple(axis for axis in range(len(self.shape)) if axis != self.axis)
-        layout = meshes.layout_of(type_of(x), axes)
+        layout = meshes.layout_of(type_of(inputs.x), axes)
         output = Affine(table.select(None, dtype), layout, None, out_dtype, fixed)
+        if last.primitive is NORM:
+            own = last.params["plan"]
+            dtype, output = own.dtype, own.output._replace(fixed=fixed)
         plan = Plan(output, dtype, (self.axis,), None, None, False, False, formula=formula)
-        atoms: list[Atom]
-        atoms, tree = jax.tree.flatten(Inputs._make([x, *[None] * 9, operands]))
-        params = {"plan": plan, "tree": tree, "input_statistics": True}
+        atoms, tree = jax.tree.flatten(inputs)
+        allowed = last.params.get("input_statistics", True)
+        params = {"input_statistics": allowed, "plan": plan, "tree": tree}
         return last.replace(atoms, [*last.outvars, *given], NORM, params)

@@ -1,4 +1,4 @@
-"""A foreign norm's own equations, run on statistics in place of the tensor.
+"""A model's own equations for a norm, run on statistics in place of the tensor.
 
 Each of its steps on the tensor adds or multiplies a vector, squares, or sums. So each tensor is a
 line in the norm's input, or the square of one, and each sum follows from the mean and the variance.
@@ -9,11 +9,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jbn._core.norm import AffineCoefficients
+from jbn._core.collectives import pool_peers
+from jbn._core.moments import as_moments
+from jbn._core.norm import AffineCoefficients, coefficients_for
+from jbn._core.norm_primitive import MOMENTS, NORM
 from jbn._core.summary import Summary
 from jbn._jaxpr.equations import bind, type_of
 from jbn._jaxpr.evaluation import Snippet
@@ -48,20 +52,34 @@ class Formula(NamedTuple):
     Attributes:
         steps: From the input and the vectors to the output, and to what else the model reads.
         identity: Tells apart equal steps that may have different derivatives.
+        is_foreign: The steps on the tensor are not `moments` and `normalize`.
+        explicit_axes: Those of the mesh that the steps were traced on.
     """
 
     steps: Snippet
     identity: object
+    is_foreign: bool
+    explicit_axes: tuple[Any, ...]
 
     def __call__(
         self, batch: Summary | None, operands: Sequence[Any], shape: tuple[int, ...], dtype: Any
     ) -> tuple[AffineCoefficients, list[Array]]:
         """The coefficients, which have this shape, and the model's other values."""
-        zeros = jnp.zeros(shape, dtype)
-        rule = functools.partial(_step, batch, zeros)
-        line, *others = self.steps(_Line(zeros, None, zeros), *operands, rule=rule)
-        anchor = lax.stop_gradient(line.centre) if batch is None else batch.anchor
-        return line.about(anchor), others
+
+        def run(batch: Summary | None, operands: Sequence[Any]) -> Any:
+            zeros = jnp.zeros(shape, dtype)
+            rule = functools.partial(_step, batch, zeros)
+            line, *others = self.steps(_Line(zeros, None, zeros), *operands, rule=rule)
+            anchor = lax.stop_gradient(line.centre) if batch is None else batch.anchor
+            return line.about(anchor), others
+
+        # The norm around it runs with these axes made Auto.
+        auto = jax.sharding.get_abstract_mesh().auto_axes
+        if axes := tuple(axis for axis in self.explicit_axes if axis in auto):
+            whole = jax.sharding.PartitionSpec()
+            explicit: Any = jax.sharding.explicit_axes(run, axes=axes, in_sharding=whole)
+            return explicit(batch, operands)
+        return run(batch, operands)
 
 
 def _step(batch: Summary | None, like: Array, eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
@@ -71,6 +89,14 @@ def _step(batch: Summary | None, like: Array, eqn: JaxprEqn, *operands: Any) -> 
     line, name = lines[0], eqn.primitive.name
     if name == "convert_element_type":
         return [line]
+    if eqn.primitive is NORM:
+        inputs = jax.tree.unflatten(eqn.params["tree"], operands)
+        return [_Line(*coefficients_for(eqn.params["plan"], inputs, None, like.shape)[0])]
+    if eqn.primitive is MOMENTS:
+        assert batch is not None
+        result = type_of(eqn.outvars[0])
+        whole = as_moments(pool_peers(batch, eqn.params["peers"]), result.shape)
+        return [leaf.astype(result.dtype) for leaf in whole]
     if name == "reduce_sum":
         assert batch is not None
         _, gain, shift = line.about(batch.anchor)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jbn._core.norm_primitive import NORM
+from jbn._core.norm_primitive import MOMENTS, NORM
 from jbn._core.placement import ASSERTION
 from jbn._jaxpr import equations, evaluation
 from jbn._jaxpr.equations import Atom, Flat, type_of, variables
@@ -38,7 +38,9 @@ class Graph(Flat):
         self.assertions = {i for i, eqn in enumerate(self.eqns) if eqn.primitive is ASSERTION}
         self._known = {var for var, value in self.closed.items() if _is_concrete(value)}
         for eqn in self.eqns:
-            is_simple = not (eqn.effects or equations.bodies(eqn) or eqn.primitive is NORM)
+            is_simple = not (
+                eqn.effects or equations.bodies(eqn) or eqn.primitive in (NORM, MOMENTS)
+            )
             if is_simple and self.is_known(*eqn.invars) and all(map(_is_plain, eqn.outvars)):
                 self._known.update(eqn.outvars)
 

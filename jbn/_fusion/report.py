@@ -125,7 +125,7 @@ def row_for(match: Match, graph: Graph, names: Mapping[Var, str]) -> Row:
         only_on,
         match.plan.window is not None,
         tuple(reasons),
-        match.plan.formula is not None,
+        bool(match.plan.formula and match.plan.formula.is_foreign),
     )
 
 

@@ -99,14 +99,6 @@ def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any
     return jvp_of_moving(step, primals, tangents)
 
 
-def _compiler_sharded(function: Callable[..., Any], out: Callable[[Array], Any], *args: Any) -> Any:
-    """`function(*args)`. On an Explicit mesh, `out` gives its shardings from an array on it."""
-    placed = meshes.explicit_among(*jax.tree.leaves(args))
-    if placed is None:
-        return function(*args)
-    return meshes.with_auto_axes(function, placed, out(placed))(*args)
-
-
 @patches.jit(0, 1, 2)
 def fold(
     plan: Plan, axis: int, dtype: Any, kernel: Array, bias: Array | None, inputs: Inputs
@@ -121,9 +113,10 @@ def fold(
         return (kernel.astype(plan.dtype) * gain).astype(dtype), shift
 
     def out(placed: Array) -> Any:
-        return tuple(meshes.spread_as_it_is(like, placed) for like in (kernel, inputs.vectors[0]))
+        shift = meshes.spread_like(inputs.vectors[0], () if plan.formula else (0,), placed)
+        return meshes.spread_as_it_is(kernel, placed), shift
 
-    return _compiler_sharded(compute, out, kernel, bias, inputs._replace(residual=None))
+    return meshes.compiler_sharded(compute, out, kernel, bias, inputs._replace(residual=None))
 
 
 def folded(
@@ -167,7 +160,7 @@ def _from_input(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
             *spread_of_statistics(plan, inputs, placed),
         )
 
-    product, shift, *statistics = _compiler_sharded(
+    product, shift, *statistics = meshes.compiler_sharded(
         compute, out, operands, inputs._replace(residual=None)
     )
     (product,) = layout.rest(product)

@@ -6,6 +6,7 @@ import pytest
 
 import jbn
 from tests.fusion import nets
+from tests.fusion.common import conv
 from tests.support import thinned
 
 pytestmark = pytest.mark.traffic
@@ -64,7 +65,51 @@ def _keras(train):
     return lambda *args: model.stateless_call(*args, training=train), params, state, X
 
 
-CASES = [(library, train) for library in (_flax, _haiku, _keras) for train in (True, False)]
+def _by_layer(norm, layout):
+    """Blocks of plain convolutions, with `norm(params, state, x)` after each."""
+    sizes = [(1, 1, 256, 64), (3, 3, 64, 64), (1, 1, 64, 256)] * 3
+
+    def apply(params, state, x):
+        layers, new = iter(zip(*params, state, strict=True)), []
+
+        def unit(x, *_):
+            kernel, own, old = next(layers)
+            y, statistics = norm(own, old, conv(x, kernel, layout=(layout, "HWIO", layout)))
+            new.append(statistics)
+            return y.astype(x.dtype)
+
+        return _bottlenecks(unit, x), new
+
+    return apply, [jnp.ones(size) for size in sizes], [size[-1] for size in sizes]
+
+
+def _equinox(train):
+    import equinox as eqx
+
+    def norm(layer, state, x):
+        layer = eqx.nn.inference_mode(layer, not train)
+        return jax.vmap(layer, (0, None), (0, None), "batch")(x.astype("float32"), state)
+
+    apply, kernels, channels = _by_layer(norm, "NCHW")
+    make = eqx.nn.make_with_state(eqx.nn.BatchNorm)
+    layers, state = zip(*(make(n, "batch", mode="batch") for n in channels), strict=True)
+    arrays, rest = eqx.partition(layers, eqx.is_array)
+    x = jax.ShapeDtypeStruct((128, 256, 56, 56), X.dtype)
+    return lambda p, *a: apply((p[0], eqx.combine(p[1], rest)), *a), (kernels, arrays), state, x
+
+
+def _halves(train):
+    def norm(params, state, x):
+        batch = jbn.moments(x) if train else state
+        return jbn.normalize(x, *params, batch), batch
+
+    apply, kernels, channels = _by_layer(norm, "NHWC")
+    params = [(jnp.ones(n), jnp.zeros(n)) for n in channels]
+    return apply, (kernels, params), list(map(jbn.init_state, channels)), X
+
+
+LIBRARIES = _flax, _haiku, _keras, _equinox, _halves
+CASES = [(library, train) for library in LIBRARIES for train in (True, False)]
 
 
 @pytest.mark.parametrize(("library", "train"), thinned([(_haiku, False), (_keras, True)], CASES))
@@ -81,4 +126,6 @@ def test_a_librarys_own_norm_gains(library, train):
     ratios = fused.bytes / plain.bytes, fused.memory / plain.memory
     print(library.__name__, train, ratios)
     limits = (0.85, 0.90) if train else (0.80, 0.70)
+    if library is _equinox:  # Its channels come first.
+        limits = 1.0, 1.0
     assert ratios[0] <= limits[0] and ratios[1] <= limits[1], ratios

@@ -4,15 +4,28 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from tests.fusion.common import assert_alike, assert_same, norm, normal, vectors, with_gradients
+from tests.fusion.common import (
+    assert_alike,
+    assert_same,
+    norm,
+    normal,
+    primitives,
+    vectors,
+    with_gradients,
+)
 from tests.support import pairwise, thinned
 
-# The size of the map, the kernel's taps, and its groups.
-KINDS = {"1x1": (6, 1, 1), "depthwise": (6, 3, 4), "tiny": (2, 3, 1)}
+# The size of the map, and the kernel's taps, groups and output channels.
+KINDS = {
+    "1x1": (6, 1, 1, 8),
+    "depthwise": (6, 3, 4, 8),
+    "tiny": (2, 3, 1, 8),
+    "small": (4, 3, 1, 128),
+}
 GEOMETRY = {
     "same": {"padding": (1, 1)},
     "strided": {"stride": 2, "padding": (2, 0)},
@@ -23,7 +36,7 @@ GEOMETRY = {
 
 
 def _problem(kind, rank=2, geometry="same", channels_first=False, training=True):
-    (size, taps, groups), g, space = KINDS[kind], GEOMETRY[geometry], "HWD"[:rank]
+    (size, taps, groups, outputs), g, space = KINDS[kind], GEOMETRY[geometry], "HWD"[:rank]
     layout = f"NC{space}" if channels_first else f"N{space}C"
     x = normal(0, *[{"N": 4, "C": 4}.get(axis, size) for axis in layout])
 
@@ -32,9 +45,9 @@ def _problem(kind, rank=2, geometry="same", channels_first=False, training=True)
             x, kernel, [g.get("stride", 1)] * rank, [g["padding"]] * rank, [g.get("lhs", 1)] * rank,
             [g.get("rhs", 1)] * rank, (layout, f"O{space}I", layout), groups,
         )  # fmt: skip
-        return jnp.tanh(norm(vectors(8), y, training, axis=layout.index("C"))[0])
+        return jnp.tanh(norm(vectors(outputs), y, training, axis=layout.index("C"))[0])
 
-    return function, normal(1, 8, *[taps] * rank, 4 // groups), x
+    return function, normal(1, outputs, *[taps] * rank, 4 // groups), x
 
 
 @pytest.mark.slow
@@ -50,7 +63,7 @@ def test_any_geometry(kind, rank, geometry, channels_first, training):
 def test_only_a_program_that_runs_on_a_cpu_loses_its_convolutions(kind):
     function, *args = _problem(kind)
     step = jax.jit(with_gradients(jbn.fuse(function)))
-    assert "stablehlo.convolution" not in step.lower(*args).as_text()
+    assert step.lower(*args).as_text().count("stablehlo.convolution") == (kind == "small")
     for_gpu = step.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     for text in (for_gpu, jax.export.export(step)(*args).mlir_module()):
         assert text.count("stablehlo.convolution") == 3
@@ -71,8 +84,15 @@ def test_second_derivatives_and_vmap(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "spec"), pairwise(KINDS, [P("d"), P(None, "d")]))
-def test_sharded_input(kind, spec):
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("axis_type", "spec"),
+    [(AxisType.Auto, P("d")), (AxisType.Auto, P(None, "d")), (AxisType.Explicit, P("d"))],
+)
+def test_sharded_input(kind, axis_type, spec):
     function, kernel, x = _problem(kind)
-    x = jax.device_put(x, NamedSharding(Mesh(jax.devices()[:2], ("d",)), spec))
-    assert_same(function, kernel, x)
+    with jax.set_mesh(Mesh(jax.devices()[:2], ("d",), axis_types=(axis_type,))):
+        kernel, x = jax.device_put((kernel, x), (P(), spec))
+        assert_same(function, kernel, x)
+        text = primitives(with_gradients(jbn.fuse(function)), kernel, x)
+        assert text.count("stablehlo.convolution") == (kind == "small")

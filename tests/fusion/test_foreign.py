@@ -1,5 +1,6 @@
 """`fuse` on norms that are not jbn's, and on what only looks like one."""
 
+import contextlib
 import functools
 
 import flax.linen as nn
@@ -195,8 +196,31 @@ def test_on_a_mesh(how):
         assert_same(apply, variables, X, around=mapped)
     else:
         with jax.set_mesh(mesh):
-            x = jax.device_put(X, NamedSharding(mesh, P("d")))
-            assert_alike(*(jax.jit(f)(variables, x) for f in (jbn.fuse(apply), apply)))
+            placed = jax.device_put((variables, X), (P(), P("d")))
+            assert fused_in(apply, *placed)[-1] == "residual, relu"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_set", [True, False])
+@pytest.mark.parametrize(("normalize", "product"), [(_one_pass, "input"), (_fixed, "folded")])
+def test_the_product_is_rewritten_on_an_explicit_mesh(normalize, product, is_set):
+    mesh = Mesh(jax.devices()[:4], ("d",), axis_types=(AxisType.Explicit,))
+    w, x = jax.device_put(
+        block_arrays(jnp.bfloat16, 32), (NamedSharding(mesh, P()), NamedSharding(mesh, P("d")))
+    )
+    function = functools.partial(_block, normalize, activation=jnp.tanh)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        assert fused_in(function, w, x)[0].startswith(product)
+        fused, plain = (jax.eval_shape(f, w, x) for f in (jbn.fuse(function), function))
+    assert fused == plain
+
+
+@pytest.mark.slow
+def test_channels_split_over_explicit_axes_are_left():
+    with jax.set_mesh(Mesh(jax.devices()[:4], ("d",), axis_types=(AxisType.Explicit,))):
+        h = jax.device_put(normal(3, 8, 8, 8, 32), P(None, None, None, "d"))
+        assert_alike(*(jax.jit(f)(W, h) for f in (jbn.fuse(_one_pass), _one_pass)))
+        assert "Explicit" in jbn.fuse(_one_pass).explain(W, h)[0].reasons[0]
 
 
 @pytest.mark.slow

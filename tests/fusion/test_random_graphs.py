@@ -50,7 +50,24 @@ OTHERS = [
     lambda a, b, k: a[:, ::-1],
     lambda a, b, k: jnp.concatenate(list({"z": a, "a": b}.values()), 1)[:, ::2],
     lambda a, b, k: a * k[0, 0, 0] + k[1, 1, 1],
+    lambda a, b, k: _through_a_ref(a + k[0, 0, 0], b + k[0, 0, 1]),
 ]
+
+
+def _through_a_ref(a, b):
+    ref = jax.new_ref(a)
+    before = ref[...]
+    ref[...] = b
+    return before + jnp.tanh(ref[...])
+
+
+def _in_halves(rng, v, x, **options):
+    """`moments` with `normalize`, and its statistics."""
+    axis = options.get("axis", -1)
+    m = jbn.moments(rng.choice([x, x, x, 2 * x]), axis=rng.choice([axis, axis, axis, 1]))
+    blend = m._replace(mean=(m.mean + v["mean"]) / 2, var=jnp.maximum(m.var, v["var"]))
+    used = rng.choice([m, m, blend, lax.stop_gradient(m)])
+    return jbn.normalize(x, v["scale"], v["bias"], used, epsilon=0.1, **options), m
 
 
 def _by_hand(rng, v, x):
@@ -64,6 +81,7 @@ def _by_hand(rng, v, x):
 def graph(seed):
     def function(weights, x):
         rng, values, statistics = random.Random(seed), [x], []
+        running = jax.new_ref(weights[0]["var"])
         for step in range(STEPS):
             a, b = values[-1] if rng.random() < 0.8 else rng.choice(values), rng.choice(values)
             w = rng.choice(weights)
@@ -73,13 +91,19 @@ def graph(seed):
             values.append(rng.choice(PRODUCTS)(a, b, w["kernel"]) if rng.random() < 0.8 else a)
             v = rng.choice([w, w, w | {"scale": None}, lax.stop_gradient(w), vectors(CHANNELS)])
             options = rng.choice([{}, {}, {}, {"axis": 2}, {"residual": b}, {"activation": "silu"}])
-            if rng.random() < 0.4:
+            if is_in_ref := rng.random() < 0.25:
+                v = v | {"var": running[...]}
+            if (kind := rng.random()) < 0.35:
                 y, state = _by_hand(rng, v, values[-1])
+            elif kind < 0.55:
+                y, state = _in_halves(rng, v, values[-1], **options)
             else:
                 y, state = norm(v, values[-1], rng.random() < 0.5, **options)
+            if is_in_ref:
+                running[...] = (w["var"] + state[1].ravel()[:CHANNELS]) / 2
             values.append(y)
             statistics.append(state[:2])
-        return values[-1], rng.sample(values, 2), statistics
+        return values[-1], rng.sample(values, 2), statistics, running[...]
 
     return function
 
