@@ -8,8 +8,8 @@ from jbn._core.batch_norm import DegenerateBatchWarning, batch_norm
 from jbn._core.bias_activation import bias_activation
 from jbn._core.devices import PlacementError
 from jbn._core.fold import fold
-from jbn._core.moments import Moments, merge_moments
-from jbn._core.normalize import moments, normalize
+from jbn._core.moments import Moments, merge_moments, moments
+from jbn._core.normalize import normalize
 from jbn._core.placement import assert_placement
 from jbn._core.recompute import keep_norm_inputs
 from jbn._core.replication import assert_replicated

@@ -1,17 +1,22 @@
 """Statistics of data, apart from any normalization."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad, batching
+from jax.typing import ArrayLike
 
 from jbn._compat import patches
 from jbn._core import checks, meshes
-from jbn._core.collectives import Peers, pool_peers, total_over
+from jbn._core.collectives import AxisName, Peers, find_peers, pool_peers, total_over
 from jbn._core.devices import check_together
 from jbn._core.summary import Summary, pool, summarize, summarize_weighted
+from jbn._core.tangents import jvp_of_moving
+from jbn._jaxpr.equations import stand_in, tracing
 from jbn._kernels import table
 from jbn._kernels.layout import Layout
 
@@ -61,8 +66,45 @@ def checked_moments(name: str, value: object) -> Moments:
     )
 
 
+def moments(
+    x: ArrayLike,
+    *,
+    axis: checks.Axes = -1,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    weights: ArrayLike | None = None,
+) -> Moments:
+    """The mean, biased variance and count of each channel, in float32 or wider.
+
+    With weights `w`, these are `sum(w * x) / count`, `sum(w * (x - mean)**2) / count` and
+    `count = sum(w)`. Gradients reach `x` and `weights`.
+
+    Args:
+        x: The data.
+        axis: The feature axis, or a tuple of them. All other axes are reduced.
+        mask: Booleans that broadcast to `x`, True where a value counts.
+        axis_name: An axis of `vmap`, `pmap` or `shard_map` to pool over, or a tuple of them.
+        weights: Numbers from 0 up that broadcast to `x`. A value with weight 0 may be NaN. A
+            negative weight is refused, or if it is traced makes its channel NaN.
+
+    Examples:
+        >>> import jax.numpy as jnp, jbn
+        >>> [float(leaf[0]) for leaf in jbn.moments(jnp.array([[1.0], [2.0], [3.0], [6.0]]))]
+        [3.0, 3.5, 4.0]
+    """
+    check_together(x=x, mask=mask, weights=weights)
+    x = checks.tensor("x", x)
+    features = checks.feature_axes(axis, x.shape)
+    mask, weights = checks.mask(mask, x.shape), checks.weights(weights, x.shape)
+    layout = meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features))
+    peers = find_peers(axis_name)
+    if tracing.value is None or mask is not None or weights is not None:
+        return _moments(features, layout, peers, x, mask, weights)
+    return Moments(*MOMENTS.bind(x, features=features, layout=layout, peers=peers))
+
+
 @patches.jit(0, 1, 2)
-def moments_of(
+def _moments(
     features: tuple[int, ...],
     layout: Layout,
     peers: Peers | None,
@@ -70,8 +112,6 @@ def moments_of(
     mask: Array | None,
     weights: Array | None,
 ) -> Moments:
-    """`moments`, for arguments that have been checked."""
-
     def compute(x: Array, mask: Array | None, weights: Array | None) -> Moments:
         wide = x.astype(checks.arithmetic_dtype(x, weights))
         if weights is None:
@@ -89,6 +129,26 @@ def moments_of(
         return compute(x, mask, weights)
     out = meshes.spread_like(x, features, placed)
     return meshes.with_auto_axes(compute, placed, out)(x, mask, weights)
+
+
+def plain_moments(x: Array, **params: Any) -> list[Array]:
+    """What `MOMENTS` computes."""
+    return list(_moments(params["features"], params["layout"], params["peers"], x, None, None))
+
+
+def _mapped(axis: Any, x: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
+    pooled = params["peers"] is not None and axis.name in params["peers"].names
+    out = [None if pooled or dims[0] is None else 0] * 3
+    call = functools.partial(plain_moments, **params)
+    return jax.vmap(call, tuple(dims), out, axis.name, axis.size)(*x), out
+
+
+MOMENTS = stand_in("jbn_moments", plain_moments)
+"""Stands for `moments` while `fuse` traces, so that it can be joined with its `normalize`."""
+ad.primitive_jvps[MOMENTS] = lambda x, dx, **params: jvp_of_moving(
+    functools.partial(plain_moments, **params), x, dx
+)
+batching.fancy_primitive_batchers[MOMENTS] = _mapped
 
 
 def merge_moments(*parts: Moments) -> Moments:

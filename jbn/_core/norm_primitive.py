@@ -1,10 +1,10 @@
-"""The equations that stand for a whole norm and for `moments` while `fuse` traces, and only then.
+"""The equation that stands for a whole norm while `fuse` traces, and only then.
 
 `fuse` replaces every one. The rules here serve the transforms inside the traced function.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,24 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching
 
 from jbn._core import meshes
-from jbn._core.collectives import Peers
-from jbn._core.moments import Moments, moments_of
+from jbn._core.moments import Moments
 from jbn._core.norm import Inputs, Outputs, Plan, is_conditional, normalize
 from jbn._core.state import State
 from jbn._core.tangents import jvp_of_moving
-from jbn._kernels.layout import Layout
+from jbn._jaxpr.equations import stand_in, tracing, types_and_effects
 
-tracing: Any = jax.make_user_context(None)
-"""None outside `fuse`, and inside it whether statistics may come from a product's input.
-
-It is part of the key of JAX's caches, so no trace made on one side is reused on the other.
-"""
-
-NORM, MOMENTS = Primitive("jbn_norm"), Primitive("jbn_moments")
 _LEFT = "jbn norm, left because "
 
 
@@ -38,20 +30,6 @@ def norm(plan: Plan, inputs: Inputs) -> Outputs:
     if tracing.value is None:
         return normalize(plan, inputs)
     return _bind(plan, inputs, tracing.value)
-
-
-def moments(
-    features: tuple[int, ...], layout: Layout, peers: Peers | None, x: Array, *weights: Array | None
-) -> Moments:
-    """`moments_of`, or under `fuse` the equation that stands for it, if all values count alike."""
-    if tracing.value is None or jax.tree.leaves(weights):
-        return moments_of(features, layout, peers, x, *weights)
-    return Moments(*MOMENTS.bind(x, features=features, layout=layout, peers=peers))
-
-
-def plain_moments(x: Array, **params: Any) -> list[Array]:
-    """What the equation for `moments` stands for."""
-    return list(moments_of(params["features"], params["layout"], params["peers"], x, None, None))
 
 
 def outputs_of(plan: Plan, leaves: Sequence[Any]) -> Outputs:
@@ -81,12 +59,11 @@ def _spelled_out(reason: str, *leaves: Array, **params: Any) -> list[Array]:
     return [checkpoint_name(y, _LEFT + reason), *statistics]
 
 
-def _types(plain: Callable[..., Any], *types: Any, **params: Any) -> tuple[Any, Any]:
-    is_fixed = "plan" in params and params["plan"].output.fixed
-    if is_fixed and all(aval.sharding.mesh.empty for aval in types):  # This saves a trace.
-        return [types[0].update(dtype=params["plan"].output.dtype, weak_type=False)], set()
-    traced = jax.make_jaxpr(functools.partial(plain, **params))(*types)
-    return traced.out_avals, traced.effects
+def _types(*types: Any, **params: Any) -> tuple[Any, Any]:
+    output = params["plan"].output
+    if output.fixed and all(aval.sharding.mesh.empty for aval in types):  # This saves a trace.
+        return [types[0].update(dtype=output.dtype, weak_type=False)], set()
+    return types_and_effects(_plain, *types, **params)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -168,21 +145,7 @@ def _mapped(
     return jax.vmap(call, tuple(dims), out, axis.name, axis.size)(*leaves), out
 
 
-def _mapped_moments(axis: Any, x: Sequence[Array], dims: Sequence[Any], **params: Any) -> Any:
-    pooled = params["peers"] is not None and axis.name in params["peers"].names
-    out = [None if pooled or dims[0] is None else 0] * 3
-    call = functools.partial(plain_moments, **params)
-    return jax.vmap(call, tuple(dims), out, axis.name, axis.size)(*x), out
-
-
-for _primitive, _function in ((NORM, _plain), (MOMENTS, plain_moments)):
-    _primitive.multiple_results = True
-    _primitive.def_impl(_function)
-    _primitive.def_effectful_abstract_eval(functools.partial(_types, _function))
-    mlir.register_lowering(_primitive, mlir.lower_fun(_function))
+NORM = stand_in("jbn_norm", _plain)
+NORM.def_effectful_abstract_eval(_types)
 ad.primitive_jvps[NORM] = _jvp
 batching.fancy_primitive_batchers[NORM] = _batched
-ad.primitive_jvps[MOMENTS] = lambda x, dx, **params: jvp_of_moving(
-    functools.partial(plain_moments, **params), x, dx
-)
-batching.fancy_primitive_batchers[MOMENTS] = _mapped_moments

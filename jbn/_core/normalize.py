@@ -1,50 +1,15 @@
-"""The two halves of a norm, for callers who put their own arithmetic between them."""
+"""The public `normalize`: a norm with statistics that the caller supplies."""
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jbn._core import checks, meshes, norm_primitive
+from jbn._core import checks
 from jbn._core.activation import ActivationLike
 from jbn._core.batch_norm import Arguments, Options, run
-from jbn._core.collectives import AxisName, find_peers
 from jbn._core.devices import check_together
 from jbn._core.moments import Moments
 from jbn._core.state import State
-
-
-def moments(
-    x: ArrayLike,
-    *,
-    axis: checks.Axes = -1,
-    mask: ArrayLike | None = None,
-    axis_name: AxisName = None,
-    weights: ArrayLike | None = None,
-) -> Moments:
-    """The mean, biased variance and count of each channel, in float32 or wider.
-
-    With weights `w`, these are `sum(w * x) / count`, `sum(w * (x - mean)**2) / count` and
-    `count = sum(w)`. Gradients reach `x` and `weights`.
-
-    Args:
-        x: The data.
-        axis: The feature axis, or a tuple of them. All other axes are reduced.
-        mask: Booleans that broadcast to `x`, True where a value counts.
-        axis_name: An axis of `vmap`, `pmap` or `shard_map` to pool over, or a tuple of them.
-        weights: Numbers from 0 up that broadcast to `x`. A value with weight 0 may be NaN. A
-            negative weight is refused, or if it is traced makes its channel NaN.
-
-    Examples:
-        >>> import jax.numpy as jnp, jbn
-        >>> [float(leaf[0]) for leaf in jbn.moments(jnp.array([[1.0], [2.0], [3.0], [6.0]]))]
-        [3.0, 3.5, 4.0]
-    """
-    check_together(x=x, mask=mask, weights=weights)
-    x = checks.tensor("x", x)
-    features = checks.feature_axes(axis, x.shape)
-    mask, weights = checks.mask(mask, x.shape), checks.weights(weights, x.shape)
-    layout = meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features))
-    return norm_primitive.moments(features, layout, find_peers(axis_name), x, mask, weights)
 
 
 def normalize(

@@ -8,8 +8,9 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jbn._core import norm_primitive
+from jbn._core.moments import MOMENTS, plain_moments
 from jbn._core.norm import normalize
-from jbn._core.norm_primitive import MOMENTS, NORM
+from jbn._core.norm_primitive import NORM
 from jbn._fusion import convolutions, foreign, report, rewrite
 from jbn._fusion import match as matching
 from jbn._fusion.graph import Graph
@@ -78,7 +79,7 @@ def _bind(
         return operands
     if eqn.primitive is MOMENTS:
         with equations.named_as(eqn), eqn.ctx.manager:
-            return norm_primitive.plain_moments(*operands, **eqn.params)
+            return plain_moments(*operands, **eqn.params)
     if not holds_norm([eqn]) and not foreign.is_inside(eqn):
         return convolutions.bind(eqn, *operands)
     names = [report.origin(graph, named, atom) for atom in eqn.invars] if tell else []

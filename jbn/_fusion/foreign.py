@@ -14,8 +14,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from jbn._compat.jax_versions import settings_of
 from jbn._core import checks, meshes
+from jbn._core.moments import MOMENTS
 from jbn._core.norm import Inputs, Plan, is_conditional
-from jbn._core.norm_primitive import MOMENTS, NORM, reason_left
+from jbn._core.norm_primitive import NORM, reason_left
 from jbn._core.rules import Affine
 from jbn._fusion import channels
 from jbn._fusion.formula import Formula

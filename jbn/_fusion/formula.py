@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jbn._core.collectives import pool_peers
-from jbn._core.moments import as_moments
+from jbn._core.moments import MOMENTS, as_moments
 from jbn._core.norm import AffineCoefficients, coefficients_for
-from jbn._core.norm_primitive import MOMENTS, NORM
+from jbn._core.norm_primitive import NORM
 from jbn._core.summary import Summary
 from jbn._jaxpr.equations import bind, type_of
 from jbn._jaxpr.evaluation import Snippet

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from jbn._core import checks, norm_primitive
+from jbn._core import checks
 from jbn._fusion import foreign, trees
 from jbn._fusion.evaluate import evaluate, holds_norm
 from jbn._fusion.graph import Graph
 from jbn._fusion.report import FusionReport, Row
 from jbn._jaxpr import equations
+from jbn._jaxpr.equations import tracing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -105,8 +106,8 @@ def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
 def call_fused(call: Callable[[], R], input_statistics: bool, *, strict: bool = True) -> R:
     """`call()`, rewritten. If not `strict`, it need not call a norm."""
     # An outer `fuse` sees more, so leave the work to it.
-    if norm_primitive.tracing.value is not None:
-        with norm_primitive.tracing(input_statistics and norm_primitive.tracing.value):
+    if tracing.value is not None:
+        with tracing(input_statistics and tracing.value):
             return call()
     returned = []
 
@@ -126,7 +127,7 @@ def call_fused(call: Callable[[], R], input_statistics: bool, *, strict: bool = 
 
 
 def _trace(function: Callable[..., Any], input_statistics: bool, strict: bool, *args: Any) -> Any:
-    with norm_primitive.tracing(input_statistics):
+    with tracing(input_statistics):
         traced = jax.make_jaxpr(function)(*args)
     if strict and not (
         holds_norm(traced.eqns) or any(map(foreign.is_root, equations.walk(traced.eqns)))
@@ -158,6 +159,6 @@ def explain(
 
     graph = Graph(_trace(call, input_statistics, True, *values))
     rows: list[Row] = []
-    with norm_primitive.tracing(None):
+    with tracing(None):
         jax.make_jaxpr(lambda *a: evaluate(graph, a, input_statistics, names, rows.append))(*values)
     return FusionReport(tuple(rows))

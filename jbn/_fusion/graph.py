@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jbn._core.norm_primitive import MOMENTS, NORM
+from jbn._core.moments import MOMENTS
+from jbn._core.norm_primitive import NORM
 from jbn._core.placement import ASSERTION
 from jbn._jaxpr import equations, evaluation
 from jbn._jaxpr.equations import Atom, Flat, type_of, variables

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.core import Tracer
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.interpreters import mlir
 
 from jbn._compat.jax_versions import make_varying, settings_of
 
@@ -26,6 +27,12 @@ CALLS = (
     "call_hi_primitive",
 )
 """The primitives that run their one body once, on their operands."""
+
+tracing: Any = jax.make_user_context(None)
+"""None outside `fuse`, and inside it whether statistics may come from a product's input.
+
+It is part of the key of JAX's caches, so no trace made on one side is reused on the other.
+"""
 
 _JIT_SETTINGS = ("in_layouts", "out_layouts", "donated_invars", "compiler_options_kvs")
 
@@ -169,3 +176,19 @@ def _shard_map(body: Runner, params: dict[str, Any]) -> Runner:
 def _pmap(body: Runner, params: dict[str, Any]) -> Runner:
     names = ("axis_name", "in_axes", "out_axes", "devices", "backend")
     return jax.pmap(body, **{name: params[name] for name in names})
+
+
+def stand_in(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
+    """A primitive that computes `function`, so that a call of it can be found in a jaxpr."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(function)
+    primitive.def_effectful_abstract_eval(functools.partial(types_and_effects, function))
+    mlir.register_lowering(primitive, mlir.lower_fun(function))
+    return primitive
+
+
+def types_and_effects(function: Callable[..., Any], *types: Any, **params: Any) -> tuple[Any, Any]:
+    """Those of the function's results, for arguments of these types."""
+    traced = jax.make_jaxpr(functools.partial(function, **params))(*types)
+    return traced.out_avals, traced.effects

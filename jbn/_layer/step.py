@@ -14,8 +14,7 @@ from jbn._core import checks, meshes
 from jbn._core.batch_norm import Arguments, Options, run
 from jbn._core.collectives import Peers, find_peers, is_bound, pool_peers
 from jbn._core.constants import now_if_constant
-from jbn._core.moments import Moments, as_moments, as_summary, merge_moments
-from jbn._core.normalize import moments
+from jbn._core.moments import Moments, as_moments, as_summary, merge_moments, moments
 from jbn._core.state import State, checked_weights, updated
 from jbn._layer.domains import checked_domain
 from jbn._layer.options import check_statistics_options

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jbn._core import norm_primitive
 from jbn._jaxpr import equations, evaluation
+from jbn._jaxpr.equations import tracing
 from jbn._porting.flow import (
     CONSTANT,
     DATA,
@@ -50,7 +51,7 @@ def trace(
 
     # Each of jbn's norms becomes one equation, and nothing is folded into a convolution.
     exact = jax.default_matmul_precision("highest")
-    with norm_primitive.tracing(False), _this_trace(next(_trace_numbers)), exact:
+    with tracing(False), _this_trace(next(_trace_numbers)), exact:
         traced = jax.make_jaxpr(flat)(list(weights.values()), data)
 
     def run(tags: Tags) -> Run:

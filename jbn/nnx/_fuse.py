@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 
 from jbn._compat.nnx_versions import VALUE_SLOT
-from jbn._core import norm_primitive
 from jbn._fusion import trees
 from jbn._fusion.fuse import Fused, call_fused, explain
 from jbn._fusion.report import FusionReport
+from jbn._jaxpr.equations import tracing
 from jbn._selection.nnx_graph import Graph
 from jbn.nnx._pure import is_node, with_its_models, with_nodes, without_nodes
 
@@ -77,7 +77,7 @@ def call_on_models(
     strict: bool = True,
 ) -> R:
     """The fused call. A trace may change only its own models, so it gets copies of them."""
-    if norm_primitive.tracing.value is not None:
+    if tracing.value is not None:
         return call_fused(lambda: function(*args, **kwargs), input_statistics)
     leaves, tree = trees.flatten((args, kwargs), is_leaf=is_node)
     originals = list(filter(is_node, leaves))
