@@ -163,8 +163,8 @@ def test_data_that_does_not_fit_becomes_a_row_and_the_next_case_gets_a_new_proce
     try:
         worker.start()
         first = worker.process.pid
-        (row,) = worker.measure(Layer((2**31 - 1, 2**14)), 1, frozenset())
-        assert (row.candidate, row.problem) == ("all", "out of memory")
+        rows = worker.measure(Layer((2**31 - 1, 2**14)), 1, frozenset())
+        assert {row.problem for row in rows} == {"out of memory"}
         assert worker.process.pid != first and worker.process.is_alive()
     finally:
         worker.stop()

@@ -112,10 +112,9 @@ def test_a_frozen_prefix_has_no_backward_pass():
         return nnx.merge(graph, params, fresh)(images).sum()
 
     images = jax.ShapeDtypeStruct((2, 96, 96, 3), jnp.float32)
-    forward, both = (
-        jax.jit(f).lower(params, rest, images).cost_analysis()["flops"]
-        for f in (loss, jax.grad(loss))
-    )
+    # For a TPU, since a CPU's forms of the convolutions also multiply the padding.
+    traced = (jax.jit(f).trace(params, rest, images) for f in (loss, jax.grad(loss)))
+    forward, both = (t.lower(lowering_platforms=("tpu",)).cost_analysis()["flops"] for t in traced)
     # A layer that trains takes two more products, and a little under half of the work trains.
     assert 1.5 < both / forward < 2
 

@@ -53,14 +53,15 @@ def convert(animal, place):
                 close(got, want, 1e-4)
 
 
-def train(animal, x):
+def train(animal, x, by_type=False):
     """One step of AdamW. Returns the paths that changed."""
     before, tx = animal.arrays(), optax.adamw(0.1)
     if animal.api == "nnx":
         optimizer = nnx.Optimizer(animal.model, tx, wrt=nnx.Param)
         optimizer.update(animal.model, nnx.grad(lambda m: (m(x, True) ** 3).sum())(animal.model))
     else:
-        tx, params = jbn.linen.skip_frozen(tx, animal.model), animal.variables["params"]
+        call = (lambda model: model.apply(animal.variables, x, False)) if by_type else None
+        tx, params = jbn.linen.skip_frozen(tx, animal.model, call=call), animal.variables["params"]
         state = tx.init(params)
 
         def loss(params):
@@ -83,12 +84,12 @@ def freeze(animal, place):
 
 def freeze_norms(animal, place):
     animal.change("freeze", "*", params="norms", stats=False)
-    assert {rows(path)[1] for path in train(animal, place(X))} == {"kernel", "mean", "var"}
+    assert {rows(path)[1] for path in train(animal, place(X), True)} == {"kernel", "mean", "var"}
 
 
 def train_only_norms(animal, place):
     animal.change("freeze", "*", exclude=(nnx if animal.api == "nnx" else nn).BatchNorm)
-    changed = train(animal, place(X))
+    changed = train(animal, place(X), True)
     assert changed == {path for path in animal.arrays() if "/bn/" in path}
 
 
@@ -120,9 +121,12 @@ def accumulate(animal, place):
     assert_statistics(animal, BATCHES, MOMENTUM)
 
 
-def diagnose(animal, place):
+def spoil(animal):
     animal.assign(lambda path, a: a * np.nan if "b1" in path and path.endswith("var") else a)
     animal.assign(lambda path, a: a + 50 if path.endswith("b0/bn/mean") else a)
+
+
+def diagnose(animal, place):
     before = animal.arrays()
     given = (animal.variables,) if animal.api == "linen" else ()
     found = animal.tools.diagnose(animal.model, *given, place(X), False)
@@ -212,6 +216,8 @@ def test_tool(api, kind, tool):
             stack.enter_context(jax.set_mesh(mesh))
             animal.assign(lambda _, array: jax.device_put(array, P()))
             place = lambda x: jax.device_put(x, P("d"))  # noqa: E731
+        if tool == "diagnose":
+            spoil(animal)
         if (api, kind, tool) not in REFUSED:
             return TOOLS[tool](animal, place)
         before = animal.arrays()
