@@ -96,3 +96,11 @@ def test_sharded_input(kind, axis_type, spec):
         assert_same(function, kernel, x)
         text = primitives(with_gradients(jbn.fuse(function)), kernel, x)
         assert text.count("stablehlo.convolution") == (kind == "small")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", thinned(["depthwise"], KINDS))
+def test_under_shard_map(kind):
+    mesh = Mesh(jax.devices()[:2], ("d",))
+    mapped = jax.shard_map(mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))
+    assert_same(*_problem(kind), around=mapped)
