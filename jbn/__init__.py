@@ -16,6 +16,7 @@ from jbn._core.replication import assert_replicated
 from jbn._core.state import State, init_state, sync_state, update_state
 from jbn._fusion.fuse import fuse
 from jbn._fusion.report import FusionReport
+from jbn._kernels.machines import compiling_for
 from jbn._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
@@ -47,6 +48,7 @@ __all__ = [
     "batch_norm",
     "bias_activation",
     "compare",
+    "compiling_for",
     "fold",
     "fuse",
     "init_state",

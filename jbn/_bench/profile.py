@@ -1,5 +1,6 @@
 """The public `profile`: comparing a user's own functions, on their card or on an absent one."""
 
+import contextlib
 import dataclasses
 import functools
 import html
@@ -15,6 +16,7 @@ from jax.core import Tracer
 from jbn._bench import machine, targets
 from jbn._bench.measure import Candidate, Figures, compile_and_count
 from jbn._core import checks
+from jbn._kernels.machines import compiling_for
 from jbn._text import as_columns
 
 _REPEATS = 15
@@ -91,7 +93,8 @@ def profile(candidates: Mapping[str, tuple[Any, ...]], target: str | None = None
     for name, (function, *arguments) in candidates.items():
         pure, arrays = _as_pure(function, tuple(arguments))
         arrays = targets.placed(arrays, target) if target else list(map(_on_device, arrays))
-        compiled, figures[name] = compile_and_count(pure, arrays)
+        with compiling_for(target) if target else contextlib.nullcontext():
+            compiled, figures[name] = compile_and_count(pure, arrays)
         if not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays):
             running[name] = Candidate(
                 functools.partial(compiled, arrays), jax.block_until_ready, {}

@@ -12,6 +12,7 @@ from jbn._bench.cases import BOTH_WAYS, Case, directions
 from jbn._bench.layers import Layer
 from jbn._bench.measure import Candidate, compile_and_count
 from jbn._bench.results import Row
+from jbn._kernels.machines import compiling_for
 
 Argument: TypeAlias = layers.Data | networks.Arrays
 Function: TypeAlias = Callable[[Any], Any]
@@ -77,12 +78,14 @@ def abstract_argument(case: Case, target: str | None) -> Argument:
 def count(case: Case, name: str, target: str, *, arithmetic: bool = True) -> Row:
     """What one candidate would move and compute on that GPU."""
     function = functions(case, BOTH_WAYS)[name]
-    _, figures = compile_timed(function, abstract_argument(case, target))
+    with compiling_for(target):
+        _, figures = compile_timed(function, abstract_argument(case, target))
     moved = figures["moved_bytes"]
     figures["passes"] = moved / case.nbytes if isinstance(case, Layer) else None
     if arithmetic:
         # XLA gives no costs for an absent device. The mathematics is the same on a CPU.
-        costs: Any = jax.jit(function).lower(abstract_argument(case, None)).cost_analysis()
+        with compiling_for(target):
+            costs: Any = jax.jit(function).lower(abstract_argument(case, None)).cost_analysis()
         operations = round(costs["flops"])
         bound = targets.CARDS[target].least_seconds(moved, operations, case.dtype)
         figures |= {"operations": operations, "bound_seconds": bound}

@@ -18,7 +18,7 @@ import jax
 from jbn._bench import failures, machine, programs, targets, timing
 from jbn._bench.cases import BOTH_WAYS, Case
 from jbn._bench.results import Row
-from jbn._kernels.machines import half_precision
+from jbn._kernels import machines
 
 _EVERY_CANDIDATE = "all"
 
@@ -34,12 +34,13 @@ class Device(NamedTuple):
 def _start(target: str | None) -> Device:
     if target:
         jax.config.update("jax_platforms", "cpu")  # Keeps the CUDA plugin from looking for a card.
-        return Device("gpu", target, half_precision(targets.devices(target)[0]))
+        return Device("gpu", target, machines.of_device(targets.devices(target)[0]).half_precision)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves memory for PyTorch.
     if jax.default_backend() == "cpu":
         machine.keep_freed_memory()
         return Device("cpu", machine.hardware())
-    return Device(jax.default_backend(), machine.hardware(), half_precision(jax.devices()[0]))
+    half = machines.of_device(jax.devices()[0]).half_precision
+    return Device(jax.default_backend(), machine.hardware(), half)
 
 
 def _serve(pipe: Connection, target: str | None) -> None:

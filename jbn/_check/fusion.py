@@ -146,7 +146,7 @@ def verdicts() -> Iterator[tuple[str, str, Verdict]]:
         Block("large mean", "float32", "frozen"),
     ):
         yield f"{block.mode}, {block.input}", block.dtype, judge(block)
-    if machines.at_hand().has_tf32:
+    if machines.current().has_tf32:
         for kind, mode in (("collinear", "training"), ("large mean", "statistics fixed")):
             yield f"{mode}, {kind}", "TF32", judge(Block(kind, "float32", mode, precision=None))
     yield "frozen, NaN", "bfloat16", judge_nan(Block("ordinary", "bfloat16", "frozen"))

@@ -11,8 +11,7 @@ import jax
 from jbn._bench.machine import versions
 from jbn._compat.flax_import import check_flax
 from jbn._core.placement import assert_placement
-from jbn._kernels.machines import half_precision
-from jbn._kernels.table import name_for
+from jbn._kernels import machines, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +45,8 @@ def describe(devices: Sequence[Any], implementation: str | None = None) -> str:
     kind = "" if first.device_kind == first.platform else f" ({first.device_kind})"
     found = f"{len(devices)} x {first.platform}{kind}"
     if first.platform != "cpu":
-        found += f", whose half precision is {half_precision(first)}"
-    return f"device: {found}\nimplementation: {implementation or name_for(first.platform)}"
+        found += f", whose half precision is {machines.of_device(first).half_precision}"
+    return f"device: {found}\nimplementation: {implementation or table.default_name()}"
 
 
 def run(args: argparse.Namespace) -> int:

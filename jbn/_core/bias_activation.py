@@ -126,7 +126,7 @@ def _backward(ending: Ending, saved: Any, dy: Array) -> tuple[Array, Array, Arra
     x, shift, residual, gates = saved
     dz, own = dy.astype(shift.dtype), kernel.fence(shift)
     if gates is not None and (cut := gated(activation, dz)):
-        dz = cut.through(kernel.load_gates(gates, dz.shape, ending.layout, own), dz)
+        dz = cut.through(kernel.load_gates(gates, cut.gate_count, dz.shape, ending.layout, own), dz)
     elif activation:
         dz = activation.pull(_sum(x, own, residual), dz)
     d_residual = None if residual is None else dz.astype(residual.dtype)

@@ -48,12 +48,11 @@ def layout_of(x: Array, axes: tuple[int, ...]) -> Layout:
         for axis, size in enumerate(x.shape)
     )
     # A convolution decides how its result lies in memory, and has at least three axes.
-    innermost_on = machines.those(
-        lambda m: (
-            x.ndim < 3 or (x.ndim - 1 not in axes and m.has_channels_innermost(x.dtype, x.ndim))
-        )
+    machine, has_channels_last = machines.current(), x.ndim - 1 not in axes
+    is_row_major = x.ndim < 3 or (
+        has_channels_last and machine.has_channels_innermost(x.dtype, x.ndim)
     )
-    return Layout(axes, shards, mesh.empty, innermost_on)
+    return Layout(axes, shards, guessed=mesh.empty, is_row_major=is_row_major)
 
 
 def spread_like(x: Array, axes: tuple[int, ...], mesh_of: Array) -> NamedSharding:

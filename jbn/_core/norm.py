@@ -148,7 +148,7 @@ def _along(
 ) -> Array:
     x = worth_keeping(x)
     y = affine(plan.output, x, x.astype(plan.dtype), *coefficients, residual, mask)
-    return max_pool(plan.window, y) if plan.window else y
+    return max_pool(plan.output.kernel, plan.window, y) if plan.window else y
 
 
 @patches.jit(0)
@@ -214,9 +214,10 @@ def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
     is_plain = residual is None and mask is None and not plan.ghost_size
     if window and is_plain and window.is_within(coefficients.gain.shape):
         step = functools.partial(affine, output, residual=None, mask=None)
-        return Outputs(max_pool_of(window, step, (x, wide), tuple(coefficients)), state, batch)
+        y = max_pool_of(output.kernel, window, step, (x, wide), tuple(coefficients))
+        return Outputs(y, state, batch)
     y = affine(output, x, wide, *coefficients, residual, mask).reshape(inputs.x.shape)
-    return Outputs(max_pool(window, y) if window else y, state, batch)
+    return Outputs(max_pool(output.kernel, window, y) if window else y, state, batch)
 
 
 def coefficients_for(

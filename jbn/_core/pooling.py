@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jbn._compat import patches
 from jbn._core.tangents import jvp_of_moving, moves
-from jbn._kernels import table
+from jbn._kernels.kernel import Kernel
 
 
 class Window(NamedTuple):
@@ -41,13 +41,15 @@ class Window(NamedTuple):
         ]
 
 
-def max_pool(window: Window, x: Array) -> Array:
+def max_pool(kernel: Kernel, window: Window, x: Array) -> Array:
     """The largest value in each window. At a tie, the first gets the gradient, as in XLA."""
-    return max_pool_of(window, lambda x: x, (x,), ())
+    return max_pool_of(kernel, window, lambda x: x, (x,), ())
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def max_pool_of(window: Window, step: Callable[..., Array], maps: tuple, vectors: tuple) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def max_pool_of(
+    kernel: Kernel, window: Window, step: Callable[..., Array], maps: tuple, vectors: tuple
+) -> Array:
     """`max_pool` of an elementwise `step(*maps, *vectors)`, whose vectors broadcast to it."""
     y = step(*maps, *vectors)
     if patches.are_in_place():  # jax2onnx reads `reduce_window` as if channels came first.
@@ -56,15 +58,16 @@ def max_pool_of(window: Window, step: Callable[..., Array], maps: tuple, vectors
 
 
 @functools.partial(max_pool_of.defjvp, symbolic_zeros=True)
-def _jvp(window: Window, step: Callable[..., Array], primals: Any, tangents: Any) -> Any:
+def _jvp(
+    kernel: Kernel, window: Window, step: Callable[..., Array], primals: Any, tangents: Any
+) -> Any:
     maps, vectors = primals
     best, *others = window.taps(step(*maps, *vectors), -jnp.inf)
     winner = jnp.zeros_like(best, jnp.uint8)
     for index, tap in enumerate(others, 1):
         winner, best = jnp.where(tap > best, index, winner), jnp.maximum(tap, best)
     # Or XLA keeps the large maps after all, to find the winners again.
-    store = table.AUTOMATIC.store
-    winners = [store(lax.select_n(winner, *window.taps(x, 0))) for x in maps]
-    best, winner = store((best, winner))
+    winners = [kernel.store(lax.select_n(winner, *window.taps(x, 0))) for x in maps]
+    best, winner = kernel.store((best, winner))
     moved = [lax.select_n(winner, *window.taps(t, 0)) if moves(t) else None for t in tangents[0]]
     return best, jvp_of_moving(step, (*winners, *vectors), (*moved, *tangents[1]))[1]

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jbn._compat import patches
 from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._core.tangents import with_rule
 from jbn._jaxpr.elementwise import Pullback
@@ -52,8 +51,8 @@ def varying_together(gain: Array, shift: Array, like: Array) -> tuple[Array, Arr
 def fenced(kernel: Kernel, fixed: bool, vector: Array) -> Array:
     """`kernel.fence`, which is the identity, with no trace of it in the derivative.
 
-    Inference with `fixed` statistics gets a bare barrier on every platform, since exporters do not
-    know the primitive that chooses between them.
+    Inference with `fixed` statistics gets a bare barrier from every kernel, so that an exported
+    program holds no operation of the fence's.
     """
     return lax.optimization_barrier(vector) if fixed and kernel.custom_vjp else kernel.fence(vector)
 
@@ -182,7 +181,7 @@ def _affine(settings: Affine, operands: _Operands, _: Array) -> Array:
     y = _finish(settings, operands.before_activation())
     # Or XLA:GPU, in half precision, computes a whole chain of residual blocks again for each one.
     is_chained = settings.fixed and operands.residual is not None and y.dtype.itemsize < 4
-    return settings.kernel.store(y) if is_chained and not patches.are_in_place() else y
+    return settings.kernel.store(y) if is_chained else y
 
 
 def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Array, Any]:
@@ -210,7 +209,8 @@ def _affine_backward(
     def before_activation(vectors: tuple[Array, Array, Array]) -> tuple[_Operands, Array]:
         own = _Operands(operands.x, *vectors, operands.residual, operands.mask)
         if cut is not None:
-            return own, cut.through(kernel.load_gates(gates, dy.shape, layout, own.gain), dy)
+            loaded = kernel.load_gates(gates, cut.gate_count, dy.shape, layout, own.gain)
+            return own, cut.through(loaded, dy)
         return own, activation.pull(own.before_activation(), dy) if activation else dy
 
     own, dz = before_activation(for_sums)

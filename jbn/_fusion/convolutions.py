@@ -20,11 +20,11 @@ from jax.custom_derivatives import linear_call
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jbn._compat import patches
 from jbn._core import checks, meshes
 from jbn._fusion.graph import is_float
 from jbn._jaxpr import equations
-from jbn._jaxpr.equations import type_of
+from jbn._jaxpr.equations import Rule, type_of
+from jbn._kernels import machines
 
 _MOST_TAPS = 49  # Each is a slice of its own, so more would take long to compile.
 _MOST_PIXELS = 4  # of the output of a tiny map
@@ -147,11 +147,15 @@ def _form_for(eqn: JaxprEqn) -> Callable[..., Array] | None:
     return _as_matrix_product if is_small and taps <= _MOST_TAPS else None
 
 
-def bind(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
-    """`equations.bind`, which leaves a convolution's form open if a CPU has a better one."""
-    is_open = eqn.primitive is lax.conv_general_dilated_p and not patches.are_in_place()
-    # Beside an accelerator, programs keep the primitive that remat policies and the like know.
-    if not is_open or jax.default_backend() != "cpu" or (form := _form_for(eqn)) is None:
+def present_rule() -> Rule:
+    """Returns the function that binds equations for the machine of the present trace."""
+    # Programs for an accelerator keep the primitive that remat policies and the like know.
+    return _bind_for_cpu if machines.current() == machines.CPU else equations.bind
+
+
+def _bind_for_cpu(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
+    """Binds the equation, and leaves a convolution's form open if a CPU has a better one."""
+    if eqn.primitive is not lax.conv_general_dilated_p or (form := _form_for(eqn)) is None:
         return equations.bind(eqn, *operands)
     settings = eqn.params | {"out_sharding": None}
 

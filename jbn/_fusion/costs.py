@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jbn._kernels.activations import RELU, Activation
-from jbn._kernels.machines import CPU, Machine
+from jbn._kernels.machines import Machine
 
 _STAYS_IN_CACHE = 2**18  # Further passes over so many bytes cost next to nothing.
 _SHARE_OF_PEAK = 2 / 3  # What a matrix product reaches.
@@ -11,20 +11,51 @@ _INPUT_STATISTICS_LAUNCHES = 16  # More than the plain norm has, forward and bac
 
 
 class Site(NamedTuple):
-    """A product and its norm. `output` and `kernel` are the abstract values of those arrays."""
+    """A product and its norm.
+
+    Attributes:
+        output: The abstract value of the norm's input.
+        kernel: That of the product's kernel.
+        channels: The number of the norm's channels.
+        is_dense: The product has no groups.
+        is_narrow: It reads its factors in a narrower dtype than that of the norm's arithmetic.
+        allows_tf32: It is in float32, at JAX's default precision.
+        is_stored_in_half: The kernel is exact in half precision, so it must not be rounded again.
+        fixed: The norm's statistics are not the batch's.
+        example_rows: The size of a 1x1 convolution's map, if statistics could come from its input.
+    """
 
     output: Any
     kernel: Any
+    channels: int
+    is_dense: bool
+    is_narrow: bool
+    allows_tf32: bool
+    is_stored_in_half: bool
+    fixed: bool
     activation: Activation | None
     has_residual: bool
-    is_dense: bool
+    example_rows: Any
+
+    def rounds_on(self, machine: Machine) -> bool:
+        """Whether the product rounds its factors there, to half precision or TF32."""
+        return self.is_narrow or (self.allows_tf32 and machine.has_tf32)
 
     def is_one_call(self, machine: Machine) -> bool:
         """Whether the product can write the norm's output itself."""
-        return machine is not CPU and self.is_dense and self.activation in (None, RELU)
+        return machine.is_gpu and self.is_dense and self.activation in (None, RELU)
 
 
-def folding_pays(machine: Machine, site: Site) -> bool:
+def pays(machine: Machine, site: Site) -> bool:
+    """Whether to rewrite the product on this machine. It must save time, and keep the accuracy."""
+    if site.is_stored_in_half and site.rounds_on(machine):
+        return False
+    if site.fixed:
+        return _folding_pays(machine, site)
+    return site.rounds_on(machine) and _input_statistics_pay(machine, site)
+
+
+def _folding_pays(machine: Machine, site: Site) -> bool:
     """Whether to scale the kernel at each step, in place of the product's output."""
     # A symbolic batch is taken to be large.
     if not isinstance(site.output.size, int) or _bytes(site.kernel) <= _STAYS_IN_CACHE:
@@ -32,15 +63,13 @@ def folding_pays(machine: Machine, site: Site) -> bool:
     # The backward pass no longer reads the product, and the forward pass may not write it.
     saved = 1 + 2 * site.is_one_call(machine)
     # Where the kernel is cast anyway, scaling it joins that pass, and only its gradient costs more.
-    added = 1 if site.kernel.dtype != site.output.dtype and machine is not CPU else 5
+    added = 1 if site.kernel.dtype != site.output.dtype and machine.is_gpu else 5
     return saved * _bytes(site.output) > added * _bytes(site.kernel)
 
 
-def input_statistics_pay(machine: Machine, site: Site, outputs: int, example_rows: Any) -> bool:
-    """Whether to take the statistics of `outputs` channels from the product's input.
-
-    `example_rows` is the size of a convolution's map, or None for a matrix product.
-    """
+def _input_statistics_pay(machine: Machine, site: Site) -> bool:
+    """Whether to take the batch's statistics from the product's input."""
+    outputs = site.channels
     inputs, rows = site.kernel.size // outputs, site.output.size // outputs
     # Passes over the output: the sums, and what the backward pass no longer reads and writes.
     passes = 4 + 2 * site.is_one_call(machine) + site.has_residual
@@ -49,13 +78,13 @@ def input_statistics_pay(machine: Machine, site: Site, outputs: int, example_row
     # Passes over the input: two to centre it, one for its covariance, and six for the gradient.
     per_row = site.output.dtype.itemsize * (passes * outputs - 9 * inputs)
     is_innermost = machine.has_channels_innermost(site.output.dtype, site.output.ndim)
-    if machine.capability and not is_innermost and isinstance(example_rows, int):
+    if machine.capability and not is_innermost and isinstance(site.example_rows, int):
         # Each example's share of two matrices is written and read, in float32.
-        per_row -= 8 * inputs * (inputs + outputs) / example_rows
+        per_row -= 8 * inputs * (inputs + outputs) / site.example_rows
     # Everything else is counted as the bytes that could be moved in its time.
     busy = machine.bandwidth / _SHARE_OF_PEAK
     per_row -= 6 * inputs**2 * busy / machine.rate(site.output.dtype)
-    once = 6 * inputs**2 * outputs * busy / machine.rates[0] + 10 * _bytes(site.kernel)
+    once = 6 * inputs**2 * outputs * busy / machine.full_rate + 10 * _bytes(site.kernel)
     once += _INPUT_STATISTICS_LAUNCHES * machine.launch * machine.bandwidth
     return outputs > inputs and per_row > 0 and (not isinstance(rows, int) or rows * per_row > once)
 

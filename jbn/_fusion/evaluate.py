@@ -81,7 +81,7 @@ def _bind(
         with equations.named_as(eqn), eqn.ctx.manager:
             return plain_moments(*operands, **eqn.params)
     if not holds_norm([eqn]) and not foreign.is_inside(eqn):
-        return convolutions.bind(eqn, *operands)
+        return convolutions.present_rule()(eqn, *operands)
     names = [report.origin(graph, named, atom) for atom in eqn.invars] if tell else []
 
     def inner(body: Any, *arguments: object) -> list[Any]:

@@ -4,7 +4,6 @@ For `y = x W`, let `m` be the mean of `x` and `S` its covariance. The mean of `y
 variance is the diagonal of `Wᵀ S W`. So the norm can be folded into `W` before `y` exists.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -62,8 +61,9 @@ def scaled_product(
     """A product and a shift whose sum is the norm of `x @ matrix + bias`, and its statistics."""
     dtype = plan.dtype
     layout = trusted(meshes.layout_of(x, tuple(range(x.ndim - 1))))
-    innermost_on = layout.innermost_on | {machines.CPU} if as_convolution else machines.EVERY
-    layout = layout._replace(innermost_on=innermost_on)
+    # Only a GPU's convolutions move the channels.
+    if not as_convolution or not machines.current().is_gpu:
+        layout = layout._replace(is_row_major=True)
     form = _Form(plan.output.kernel, layout, dtype, as_convolution)
     x, matrix = varying_alike(x, matrix.astype(dtype))
     anchor = worth_keeping(_anchor(form, lax.stop_gradient(x)))
@@ -109,13 +109,8 @@ _as_read.defjvps(lambda tangent, *_: tangent)
 
 def _anchor(form: _Form, x: Array) -> Array:
     """For each channel, a number of the dtype of `x` near its mean, or 0 if that is near enough."""
-
-    def moments(merges: bool, x: Array) -> list[Array]:
-        values, axes = sample(x, form.layout, merges)
-        return [(values.astype(form.dtype) ** power).mean(axes) for power in (1, 2)]
-
-    forms = (functools.partial(moments, merges) for merges in (True, False))
-    mean, square = machines.branch(form.layout.innermost_on, *forms, x)
+    values, axes = sample(x, form.layout, merges=form.layout.is_row_major)
+    mean, square = ((values.astype(form.dtype) ** power).mean(axes) for power in (1, 2))
     is_far = mean**2 > _FAR**2 * (square - mean**2)
     anchor = jnp.where(is_far, _rounded(mean, x.dtype), 0)
     return lax.optimization_barrier(anchor.reshape(form.layout.vector_shape(x.shape)))
@@ -158,7 +153,7 @@ def _outer_sum(form: _Form, a: Array, b: Array, in_blocks: bool = False) -> Arra
     if in_blocks and not (isinstance(each, int) and each <= _BLOCK_ROWS):
         return merged(a, b)
     # Where channels are not innermost, only the rows of one example form a matrix in memory.
-    return machines.branch(form.layout.innermost_on, merged, functools.partial(over, (0,)), a, b)
+    return merged(a, b) if form.layout.is_row_major else over((0,), a, b)
 
 
 def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array]:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jbn._core.norm import Plan, is_conditional
 from jbn._core.norm_primitive import NORM
-from jbn._fusion import costs, epilogues, pointwise, producers, rewrite
+from jbn._fusion import convolutions, costs, epilogues, pointwise, producers, rewrite
 from jbn._fusion.epilogues import NotTaken
 from jbn._fusion.graph import Graph
 from jbn._fusion.producers import NoProducer, Producer
@@ -19,6 +19,7 @@ from jbn._fusion.rewrite import Operands, Recipe
 from jbn._jaxpr.equations import Atom, type_of, variables
 from jbn._jaxpr.evaluation import Snippet
 from jbn._kernels import table
+from jbn._kernels.machines import Machine
 
 
 @dataclasses.dataclass
@@ -29,6 +30,8 @@ class Match:
         outvars: The values that it gives: its output, then any statistics.
         place: The position in the jaxpr after which it can run.
         delayed: Equations that must move to after it.
+        site: Set if the product in front can be rewritten where that pays.
+        recipe: Set if the product is rewritten.
         constants: The kernel and the shift, if they were folded while tracing.
         reasons: Why more was not done.
     """
@@ -39,6 +42,7 @@ class Match:
     outvars: list[Var]
     place: int
     delayed: list[JaxprEqn] = dataclasses.field(default_factory=list)
+    site: costs.Site | None = None
     recipe: Recipe | None = None
     operands: Any = None
     constants: tuple[Any, Any] | None = None
@@ -130,15 +134,16 @@ def _take_producer(graph: Graph, match: Match, _: object, input_statistics: bool
     producer = producers.find(graph, x, plan.features[0])
     if graph.place(match.inputs.x) >= graph.place(producer.products[0].outvars[0]):
         producer = producer._replace(output=match.inputs.x)
-    recipe, operands = _recipe(graph, match, producer)
+    machine = table.machine_for(plan.output.kernel)
+    recipe, site = _recipe(graph, match, producer, machine)
+    operands = Operands._make([producer.kernel, producer.bias, producer.others])
     producers.check_rounding(graph, producer, recipe.kernel_dtype)
-    if is_half := producers.is_stored_in_half(graph, producer):
-        if not (pays_on := recipe.pays_on - recipe.rounds_on):
-            raise NoProducer("its kernel is stored in half precision, and folding would round it")
-        recipe = recipe._replace(pays_on=pays_on)
+    if site.is_stored_in_half and recipe.rounds:
+        raise NoProducer("its kernel is stored in half precision, and folding would round it")
     weights = *operands[:2], match.inputs._replace(x=None, residual=None)
     atoms, tree = jax.tree.flatten(weights)
-    is_exact = not (is_half and recipe.rounds_on)
+    # A program with folded constants may be exported, and then run on a card that has TF32.
+    is_exact = not (site.is_stored_in_half and site.allows_tf32)
     if plan.output.fixed and graph.takes_constants and is_exact and graph.is_known(*atoms):
         known = jax.tree.unflatten(tree, graph.known(atoms))
         with jax.ensure_compile_time_eval():
@@ -148,10 +153,10 @@ def _take_producer(graph: Graph, match: Match, _: object, input_statistics: bool
             match.constants = kernel.astype(recipe.kernel_dtype), shift
     elif producer.has_narrow_range:
         raise NoProducer("a folded kernel could leave the range of float16")
-    elif not recipe.pays_on and recipe.pointwise and recipe.kernel_dtype == jnp.float32:
-        raise NoProducer(f"{pointwise.NEEDS_ROUNDING}, and in TF32 they would not pay here")
-    elif not recipe.pays_on:
-        raise NoProducer("rewriting the product in front would cost more than it saves")
+    else:
+        match.site = site
+        if not costs.pays(machine, site):
+            return
     match.recipe, match.operands, match.inputs = recipe, operands, match.inputs._replace(x=None)
 
 
@@ -163,30 +168,44 @@ def fits_float16(kernel: jax.Array, axis: int, shift: jax.Array) -> bool:
     return bool(is_precise.all() & (jnp.maximum(largest, abs(shift)) <= float(info.max)).all())
 
 
-def _recipe(graph: Graph, match: Match, producer: Producer) -> tuple[Recipe, Operands]:
+def _recipe(
+    graph: Graph, match: Match, producer: Producer, machine: Machine
+) -> tuple[Recipe, costs.Site]:
+    """Returns how to rewrite the product on this machine, and the facts that its cost rests on."""
     plan, product = match.plan, producer.products[0]
     others = producer.others
-    linear = Snippet(producer.eqns, [producer.kernel, *others], [producer.output], producer.skipped)
     factor: Atom = next(a for a in variables(product.invars) if a not in others)
+    dtype, kernel = type_of(factor).dtype, type_of(producer.kernel)
 
-    is_dense = product.params.get("feature_group_count", 1) == 1
-    kernel = type_of(producer.kernel)
-    has_residual = match.inputs.residual is not None
-    output = type_of(producer.output)
-    site = costs.Site(output, kernel, plan.output.activation, has_residual, is_dense)
-    dtype = type_of(factor).dtype
-    may_be_tf32 = dtype == jnp.float32 and product.params["precision"] is None
-    where = functools.partial(table.machines_where, plan.output.kernel)
-    rounds_on = where(lambda machine: dtype != plan.dtype or (may_be_tf32 and machine.has_tf32))
-    if plan.output.fixed:
-        layout, pays_on = None, where(lambda machine: costs.folding_pays(machine, site))
-    else:
+    layout = example_rows = None
+    if not plan.output.fixed:
         layout, x = pointwise.find(graph, producer)
         if not plan.output.kernel.custom_vjp or others != [x]:
             raise NoProducer("statistics from a product's input need jbn's gradient rules")
-        channels = kernel.shape[producer.axis]
-        spatial = (layout.result.shape[axis] for axis in layout.result_order[1:-1])
-        rows = math.prod(spatial) if layout.is_convolution else None
-        pays_on = rounds_on & where(lambda m: costs.input_statistics_pay(m, site, channels, rows))
-    recipe = Recipe(plan, linear, producer.axis, dtype, is_dense, layout, pays_on, rounds_on)
-    return recipe, Operands._make([producer.kernel, producer.bias, others])
+        if layout.is_convolution:
+            example_rows = math.prod(layout.result.shape[a] for a in layout.result_order[1:-1])
+    site = costs.Site(
+        output=type_of(producer.output),
+        kernel=kernel,
+        channels=kernel.shape[producer.axis],
+        is_dense=product.params.get("feature_group_count", 1) == 1,
+        is_narrow=dtype != plan.dtype,
+        allows_tf32=dtype == jnp.float32 and product.params["precision"] is None,
+        is_stored_in_half=producers.is_stored_in_half(graph, producer),
+        fixed=plan.output.fixed,
+        activation=plan.output.activation,
+        has_residual=match.inputs.residual is not None,
+        example_rows=example_rows,
+    )
+    linear = Snippet(producer.eqns, [producer.kernel, *others], [producer.output], producer.skipped)
+    recipe = Recipe(
+        plan=plan,
+        linear=linear,
+        axis=producer.axis,
+        kernel_dtype=dtype,
+        is_dense=site.is_dense,
+        pointwise=layout,
+        rounds=site.rounds_on(machine),
+        rule=convolutions.present_rule(),
+    )
+    return recipe, site

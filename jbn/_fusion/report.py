@@ -7,10 +7,11 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jbn._core.norm import Inputs
+from jbn._fusion import costs, pointwise
 from jbn._fusion.graph import Graph
 from jbn._fusion.match import Match
 from jbn._jaxpr.equations import Atom, type_of, variables
-from jbn._kernels import machines
+from jbn._kernels import machines, table
 from jbn._text import as_columns
 
 
@@ -84,9 +85,9 @@ class FusionReport:
             ]
             for i, row in enumerate(self.rows)
         ]
-        table = as_columns(["norm", "input", "fused", "why not more"], cells, numeric=())
+        text = as_columns(["norm", "input", "fused", "why not more"], cells, numeric=())
         note = "\n* Not jbn's: it keeps its own arithmetic, and has no guard against bad batches."
-        return table + note * any(row.foreign for row in self.rows)
+        return text + note * any(row.foreign for row in self.rows)
 
 
 def origin(graph: Graph, names: Mapping[Var, str], atom: Atom | None) -> str:
@@ -98,23 +99,23 @@ def origin(graph: Graph, names: Mapping[Var, str], atom: Atom | None) -> str:
 
 def row_for(match: Match, graph: Graph, names: Mapping[Var, str]) -> Row:
     """The row for a match."""
-    inputs, recipe, activation = match.inputs, match.recipe, match.plan.output.activation
+    inputs, activation = match.inputs, match.plan.output.activation
     paths = (origin(graph, names, atom) for atom in inputs.vectors)
     name = next(filter(None, (path.rpartition("/")[0] for path in paths)), _scope(match.eqn))
     product, only_on, reasons = None, None, list(match.reasons)
     if match.constants:
         product = "folded while tracing"
-    elif recipe:
-        product = "input statistics" if recipe.pointwise else "folded"
-        card = machines.SOME_GPU if (here := machines.at_hand()) is machines.CPU else here
-        on_gpu, on_cpu = card in recipe.pays_on, machines.CPU in recipe.pays_on
+    elif site := match.site:
+        here = table.machine_for(match.plan.output.kernel)
+        on_gpu = costs.pays(here if here.is_gpu else machines.SOME_GPU, site)
+        on_cpu = costs.pays(machines.CPU, site)
+        if on_gpu or on_cpu:
+            product = "folded" if site.fixed else "input statistics"
+        else:
+            reasons.append(_why_it_does_not_pay(site))
         if on_gpu != on_cpu:
             only_on = "gpu" if on_gpu else "cpu"
-        elif not on_gpu:
-            cards = ", ".join(m.name.upper() for m in machines.CARDS if m in recipe.pays_on)
-            reasons.append(f"rewriting the product in front pays only on these cards: {cards}")
-            product = None
-        if product == "folded" and here not in recipe.rounds_on and _may_learn(graph, inputs):
+        if product == "folded" and not site.rounds_on(here) and _may_learn(graph, inputs):
             reasons.append("a gradient that reaches its scale is not folded, in full float32")
     return Row(
         name,
@@ -127,6 +128,16 @@ def row_for(match: Match, graph: Graph, names: Mapping[Var, str]) -> Row:
         tuple(reasons),
         bool(match.plan.formula and match.plan.formula.is_foreign),
     )
+
+
+def _why_it_does_not_pay(site: costs.Site) -> str:
+    cards = map(machines.as_configured, machines.CARDS.values())
+    names = [card.name.upper() for card in cards if costs.pays(card, site)]
+    if names:
+        return f"rewriting the product in front pays only on these cards: {', '.join(names)}"
+    if not site.fixed and not site.is_narrow:
+        return f"{pointwise.NEEDS_ROUNDING}, and in TF32 they would not pay here"
+    return "rewriting the product in front would cost more than it saves"
 
 
 def _may_learn(graph: Graph, inputs: Inputs) -> bool:

@@ -1,7 +1,7 @@
 """Computing a norm together with the product in front of it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,10 @@ from jbn._core.norm import Inputs, Outputs, Plan, coefficients_for, normalize, s
 from jbn._core.pooling import max_pool, max_pool_of
 from jbn._core.rules import varying_together
 from jbn._core.tangents import jvp_of_moving, moves
-from jbn._fusion import convolutions, input_statistics
+from jbn._fusion import input_statistics
 from jbn._fusion.pointwise import Pointwise
+from jbn._jaxpr.equations import Rule
 from jbn._jaxpr.evaluation import Snippet
-from jbn._kernels import machines
-from jbn._kernels.machines import EVERY, Machines
 
 
 class Recipe(NamedTuple):
@@ -31,8 +30,8 @@ class Recipe(NamedTuple):
         kernel_dtype: In which the product reads the kernel.
         is_dense: The product has no groups, so that it may be able to finish the norm itself.
         pointwise: Set if batch statistics are to come from the product's input.
-        pays_on: The machines on which the rewrite is made.
-        rounds_on: Those on which the product rounds its factors, to half precision or TF32.
+        rounds: The product rounds its factors, to half precision or TF32.
+        rule: Binds the equations of `linear`.
     """
 
     plan: Plan
@@ -41,8 +40,8 @@ class Recipe(NamedTuple):
     kernel_dtype: Any
     is_dense: bool
     pointwise: Pointwise | None
-    pays_on: Machines
-    rounds_on: Machines
+    rounds: bool
+    rule: Rule
 
 
 class Operands(NamedTuple):
@@ -55,21 +54,13 @@ class Operands(NamedTuple):
 
 @patches.jit(0)
 def rewritten(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
-    """The norm's results, in the way that pays on the platform. `inputs.x` is None."""
+    """Computes the norm together with its product. `inputs.x` is None."""
     step = _from_input if recipe.pointwise else _in_kernel_unless_learning
-    return _on(recipe.pays_on, step, recipe, operands, inputs)
-
-
-def _on(
-    chosen: Machines, step: Callable, recipe: Recipe, operands: Operands, inputs: Inputs
-) -> Outputs:
-    """`step` on these machines. On others, the product and then the norm."""
-    steps = functools.partial(step, recipe), functools.partial(_in_turn, recipe)
-    return machines.in_line(chosen, *steps, operands, inputs)
+    return step(recipe, operands, inputs)
 
 
 def _in_turn(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
-    (x,) = recipe.linear(operands.kernel, *operands.others, rule=convolutions.bind)
+    (x,) = recipe.linear(operands.kernel, *operands.others, rule=recipe.rule)
     if operands.bias is not None:
         x = x + operands.bias.astype(x.dtype).reshape(
             recipe.plan.output.layout.vector_shape(x.shape)
@@ -95,8 +86,8 @@ def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any
     of = tangents[1]
     through = (of.state.var, of.epsilon) if recipe.plan.through else ()
     learns = any(map(moves, (of.scale, *of.operands, *through)))
-    step = functools.partial(_on, recipe.rounds_on if learns else EVERY, _in_kernel, recipe)
-    return jvp_of_moving(step, primals, tangents)
+    step = _in_turn if learns and not recipe.rounds else _in_kernel
+    return jvp_of_moving(functools.partial(step, recipe), primals, tangents)
 
 
 @patches.jit(0, 1, 2)
@@ -123,7 +114,7 @@ def folded(
     recipe: Recipe, kernel: Array, shift: Array, others: Sequence[Array], residual: Array | None
 ) -> Outputs:
     """The norm's results from what `fold` returned."""
-    (product,) = recipe.linear(kernel, *others, rule=convolutions.bind)
+    (product,) = recipe.linear(kernel, *others, rule=recipe.rule)
     return Outputs(_finish(recipe, product, shift, residual), None, None)
 
 
@@ -133,9 +124,9 @@ def _finish(recipe: Recipe, product: Array, shift: Array, residual: Array | None
     window = recipe.plan.window
     if window and residual is None and window.is_within(layout.vector_shape(product.shape)):
         step = functools.partial(finish, ending._replace(in_product=False), residual=None)
-        return max_pool_of(window, step, (product,), (shift,))
+        return max_pool_of(kernel, window, step, (product,), (shift,))
     y = finish(ending, product, shift, residual)
-    return max_pool(window, y) if window else y
+    return max_pool(kernel, window, y) if window else y
 
 
 def _from_input(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:

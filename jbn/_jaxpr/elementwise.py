@@ -89,6 +89,7 @@ class Pullback:
         )
         read = variables([*(atom for eqn in self._after for atom in eqn.invars), flat.outputs[1]])
         self._gates = [var for var in dict.fromkeys(read) if var in gates]
+        self.gate_count = len(self._gates)
         self.is_gated = z not in read
 
     def gates(self, z: Array) -> list[Array]:

@@ -17,6 +17,9 @@ Atom: TypeAlias = Var | Literal
 Runner: TypeAlias = Callable[..., Sequence[Any]]
 """Takes a jaxpr and its arguments, and computes what the jaxpr does."""
 
+Rule: TypeAlias = Callable[..., Sequence[Any]]
+"""Takes an equation and its operands, and computes its results."""
+
 CALLS = (
     "jit",
     "closed_call",

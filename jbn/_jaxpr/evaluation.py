@@ -1,13 +1,13 @@
 """The one evaluator and the one dead-code pass. Both take any steps that look like equations."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jbn._jaxpr.equations import Atom, Flat, bind, bodies, type_of, variables
+from jbn._jaxpr.equations import Atom, Flat, Rule, bind, bodies, type_of, variables
 
 Values: TypeAlias = MutableMapping[Var, Any]
 Step: TypeAlias = Any
@@ -23,7 +23,7 @@ def run(
     steps: Sequence[Step],
     values: Values,
     outputs: Sequence[Atom],
-    rule: Callable[..., Sequence[Any]] = bind,
+    rule: Rule = bind,
 ) -> list[Any]:
     """Runs the steps in order from these `values`, each as `rule(step, *operands)`."""
     last_use = {var: step for step in steps for var in variables(step.invars)}
@@ -105,7 +105,7 @@ class Snippet:
         self._inputs, self._outputs = inputs, renamed(outputs)
         self._key = structure(self._eqns, inputs, self._outputs) or object()
 
-    def __call__(self, *arguments: object, rule: Callable[..., Sequence[Any]] = bind) -> list[Any]:
+    def __call__(self, *arguments: object, rule: Rule = bind) -> list[Any]:
         return run(self._eqns, dict(zip(self._inputs, arguments, strict=True)), self._outputs, rule)
 
     def __eq__(self, other: object) -> bool:

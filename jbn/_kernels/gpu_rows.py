@@ -57,7 +57,7 @@ def _bit_values(rank: int) -> Array:
     return 1 << lax.broadcasted_iota(jnp.uint8, (1,) * rank + (8,), rank)
 
 
-def packed(gate: Array, layout: Layout) -> Array:
+def _packed(gate: Array, layout: Layout) -> Array:
     """Eight values to a byte, along as few trailing axes as it takes to divide by eight."""
     for start in reversed(range(gate.ndim)):
         size, shards = math.prod(gate.shape[start:]), layout.shards[start]
@@ -72,7 +72,7 @@ def packed(gate: Array, layout: Layout) -> Array:
 
 def _save_gates(y: Array, gates: list[Array], layout: Layout) -> tuple[Array, list[Array]]:
     # Without the barrier on y, XLA recomputes this layer inside the next residual block.
-    return lax.optimization_barrier((y, [packed(gate, trusted(layout)) for gate in gates]))
+    return lax.optimization_barrier((y, [_packed(gate, trusted(layout)) for gate in gates]))
 
 
 def _unpacked(saved: Array, shape: Shape) -> Array:
@@ -81,7 +81,9 @@ def _unpacked(saved: Array, shape: Shape) -> Array:
     return (saved[..., None] & _bit_values(saved.ndim) != 0).reshape(shape)
 
 
-def _load_gates(saved: list[Array], shape: Shape, _: Layout, owner: Array) -> list[Array]:
+def _load_gates(
+    saved: list[Array], count: int, shape: Shape, layout: Layout, owner: Array
+) -> list[Array]:
     # Each pass unpacks gates of its own, or XLA may store the gated gradient for both.
     return [_unpacked(gate, shape) for gate in lax.optimization_barrier((saved, owner))[0]]
 

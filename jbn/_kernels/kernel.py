@@ -24,8 +24,8 @@ class Kernel(NamedTuple):
             computed, or one computed afresh.
         save_gates: `(y, gates, layout)`. Returns `y` and what the backward pass keeps of
             `gates`, the boolean tensors that select the activation's slope.
-        load_gates: `(saved, shape, layout, owner)`. Undoes `save_gates`, for the pass that has the
-            vector `owner`.
+        load_gates: `(saved, count, shape, layout, owner)`. Returns the `count` gates that
+            `save_gates` kept, for the pass that has the vector `owner`.
         finish_product: `(product, shift, residual, relu)`. Adds the two and applies relu or
             nothing, in the form in which the convolution or matrix product can do that itself.
         custom_vjp: Whether the gradient rules of `jbn._core.rules` are used.
@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
     fence: Callable[[Any], Any]
     store: Callable[[Any], Any]
     reuse: Callable[[Array, Array], Array]
-    save_gates: Callable[[Array, list[Array], Layout], tuple[Array, Any]]
-    load_gates: Callable[[Any, Shape, Layout, Array], list[Array]]
+    save_gates: Callable[[Array, list[Array], Layout], tuple[Array, list[Array]]]
+    load_gates: Callable[[list[Array], int, Shape, Layout, Array], list[Array]]
     finish_product: Callable[[Array, Array, Array | None, bool], Array]
     custom_vjp: bool = True

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbn._kernels.machines import Machines
-
 Shape = tuple[Any, ...]  # sizes are ints, or symbolic under jax.export
 
 # A run at least this long is left inside its example, where no batch sharding can split it.
@@ -21,13 +19,13 @@ class Layout(NamedTuple):
         axes: The axes that statistics are taken over, in rising order.
         shards: For each axis, a multiple of the number of pieces that devices hold it in.
         guessed: No mesh was visible, so `shards` comes from the number of devices alone.
-        innermost_on: The machines that are known to keep the tensor's last axis innermost.
+        is_row_major: XLA is known to keep the tensor's axes in their order in memory.
     """
 
     axes: tuple[int, ...]
     shards: tuple[int, ...]
     guessed: bool
-    innermost_on: Machines
+    is_row_major: bool
 
     def vector_shape(self, shape: Shape) -> Shape:
         """The shape of one statistic, ready to broadcast against the tensor."""

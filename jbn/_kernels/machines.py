@@ -1,18 +1,13 @@
-"""The processors that jbn tells apart, and choosing by the one that a program is compiled for.
+"""The processors that jbn tells apart, and which of them the present trace is for."""
 
-One trace can be compiled for any of them, so the choice waits until the program is lowered.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from jbn._compat import patches
@@ -22,122 +17,133 @@ class Machine(NamedTuple):
     """A kind of processor, with the rates that its maker publishes.
 
     Attributes:
-        capability: NVIDIA's compute capability, or 0 if there is none or it is not known.
         bandwidth: Bytes per second.
-        rates: Operations per second on dense matrices, in full float32, in float32 at JAX's default
-            precision, in bfloat16 and in float16.
+        full_rate: Operations per second on dense matrices, in full float32.
+        half_rate: The same in float16, and in bfloat16 on a card that has it.
+        tf32_rate: The same in TF32, or None if float32 products keep all their bits.
+        capability: NVIDIA's compute capability, or 0 if there is none or it is not known.
         launch: The seconds that one more kernel is taken to cost.
     """
 
     name: str
-    capability: float
     bandwidth: float
-    rates: tuple[float, ...]
+    full_rate: float
+    half_rate: float
+    tf32_rate: float | None = None
+    capability: float = 0
     launch: float = 2e-6
-
-    def rate(self, dtype: DTypeLike) -> float:
-        """Operations per second in a matrix product at JAX's default precision."""
-        return self.rates[{"float32": 1, "bfloat16": 2, "float16": 3}.get(jnp.dtype(dtype).name, 0)]
+    is_gpu: bool = True
 
     @property
     def has_tf32(self) -> bool:
-        """Whether float32 products round their factors to 10 bits, at JAX's default precision."""
-        return self.capability >= 8
+        """Whether float32 products may round their factors to 10 bits, at the default precision."""
+        return self.tf32_rate is not None
+
+    @property
+    def half_precision(self) -> str:
+        """The 16-bit dtype that suits the matrix units."""
+        return "float16" if 0 < self.capability < 8 else "bfloat16"
+
+    def rate(self, dtype: DTypeLike) -> float:
+        """Returns the operations per second in a matrix product at JAX's default precision."""
+        name = jnp.dtype(dtype).name
+        if name == "float32":
+            return self.tf32_rate or self.full_rate
+        return self.half_rate if name in ("float16", self.half_precision) else self.full_rate
 
     def has_channels_innermost(self, dtype: DTypeLike, rank: int) -> bool:
         """Whether XLA lays out a convolution's result so (its `HeuristicLayoutAssignment`)."""
         if self.capability >= 9:
             return rank <= 4 and jnp.dtype(dtype).itemsize <= 4
-        oldest = {"float16": 7, "bfloat16": 8}.get(jnp.dtype(dtype).name, np.inf)
-        return rank == 4 and self.capability >= oldest
+        suits_matrix_units = jnp.dtype(dtype).name in ("float16", self.half_precision)
+        return rank == 4 and self.capability >= 7 and suits_matrix_units
 
 
-T4 = Machine("t4", 7.5, 320e9, (8.1e12, 8.1e12, 8.1e12, 65e12))
-L4 = Machine("l4", 8.9, 300e9, (30e12, 60e12, 121e12, 121e12))
-A100 = Machine("a100", 8.0, 2039e9, (19.5e12, 156e12, 312e12, 312e12))
-H100 = Machine("h100", 9.0, 3352e9, (67e12, 495e12, 989e12, 989e12))
-SOME_GPU = H100._replace(name="gpu", capability=0, launch=0)
-"""A card of which nothing is known, as under `jax.export`. Bytes and arithmetic alone decide."""
-CPU = Machine("cpu", 0, 20e9, (120e9,) * 4, launch=0)
-"""It stands for a TPU too."""
+T4 = Machine("t4", bandwidth=320e9, full_rate=8.1e12, half_rate=65e12, capability=7.5)
+L4 = Machine(
+    "l4", bandwidth=300e9, full_rate=30e12, half_rate=121e12, tf32_rate=60e12, capability=8.9
+)
+A100 = Machine(
+    "a100", bandwidth=2039e9, full_rate=19.5e12, half_rate=312e12, tf32_rate=156e12, capability=8.0
+)
+H100 = Machine(
+    "h100", bandwidth=3352e9, full_rate=67e12, half_rate=989e12, tf32_rate=495e12, capability=9.0
+)
+CARDS: Mapping[str, Machine] = MappingProxyType({card.name: card for card in (T4, L4, A100, H100)})
 
-CARDS = (T4, L4, A100, H100)
-Machines: TypeAlias = frozenset[Machine]
-EVERY: Machines = frozenset((*CARDS, SOME_GPU, CPU))
-GPU_PLATFORMS = ("cuda", "rocm")
+SOME_GPU = H100._replace(name="gpu", tf32_rate=None, capability=0, launch=0)
+"""A card of which nothing is known, such as AMD's. Bytes and arithmetic alone decide."""
+CPU = Machine("cpu", bandwidth=20e9, full_rate=120e9, half_rate=120e9, launch=0, is_gpu=False)
+UNTUNED = CPU._replace(name="untuned")
+"""A TPU, or what runs an exporter's program. It gets a CPU's norms, but plain convolutions."""
+
+# JAX makes this part of the key of its caches, so no trace for one card is reused for another.
+_named_card: Any = jax.make_user_context(None)
 
 
-def those(test: Callable[[Machine], bool]) -> Machines:
-    """The machines that pass the test."""
-    return frozenset(filter(test, EVERY))
+def compiling_for(card: str) -> AbstractContextManager[None]:
+    """Makes what is traced inside the `with` block take the form that this card would get.
+
+    Outside such a block, JAX's default device decides. Use it to compile or export for a card that
+    is not at hand, or to run a card's program on a CPU. That checks jbn's arithmetic for the card,
+    and neither cuDNN nor the speed.
+
+    Args:
+        card: `"t4"`, `"l4"`, `"a100"` or `"h100"`.
+
+    Raises:
+        ValueError: The card is none of these.
+
+    Examples:
+        >>> import jax.numpy as jnp, jbn
+        >>> with jbn.compiling_for("t4"):
+        ...     y, _ = jbn.batch_norm(jnp.array([[1.0], [3.0]]), None, None, None, training=True)
+        >>> y.round(3).tolist()
+        [[-1.0], [1.0]]
+    """
+    if not isinstance(card, str) or card not in CARDS:
+        raise ValueError(f"`card` is {card!r}: expected one of {', '.join(map(repr, CARDS))}.")
+    return _named_card(as_configured(CARDS[card]))
 
 
-def _capability(device: Any) -> float:
-    text = getattr(device, "compute_capability", "")
-    return float(text) if "." in text else 0  # AMD's cards have a name there.
+def current() -> Machine:
+    """Returns the machine that the present trace is for.
+
+    A gradient rule must not ask, because JAX may trace it after a `compiling_for` block has ended.
+    It gets the choices that follow from the machine among its static arguments.
+    """
+    if patches.are_in_place():
+        return UNTUNED
+    return _named_card.value or of_device(default_device())
+
+
+def is_named() -> bool:
+    """Whether `compiling_for` chose the present machine, and not the default device."""
+    return _named_card.value is not None
+
+
+def default_device() -> Any:
+    """Returns the device on which JAX runs a program whose arrays are not committed to another."""
+    config: Any = jax.config
+    chosen = config.jax_default_device  # a device, the name of a platform, or None
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def of_device(device: Any) -> Machine:
-    """The machine that is most like a device."""
+    """Returns a machine with the device's compute capability, and the rates of a similar card."""
     if device.platform != "gpu":
-        return CPU
-    if (capability := _capability(device)) < 7:
-        return SOME_GPU
-    return A100 if capability == 8 else {7: T4, 9: H100, 10: H100}.get(int(capability), L4)
+        return CPU if device.platform == "cpu" else UNTUNED
+    text = getattr(device, "compute_capability", "")
+    capability = float(text) if "." in text else 0  # AMD's cards have a name there.
+    if capability < 7:
+        similar = SOME_GPU
+    elif capability == 8:
+        similar = A100
+    else:
+        similar = {7: T4, 9: H100, 10: H100}.get(int(capability), L4)
+    return as_configured(similar._replace(capability=capability))
 
 
-def half_precision(device: Any) -> str:
-    """The 16-bit dtype that the device's matrix units take."""
-    return "float16" if 0 < _capability(device) < 8 else "bfloat16"
-
-
-def at_hand() -> Machine:
-    """The machine that JAX runs on by default."""
-    return of_device(jax.local_devices()[0])
-
-
-def compiling_for(machines: Machines) -> Array | bool:
-    """Whether the program is for one of these machines: a constant, once it has been lowered."""
-    if machines in (EVERY, frozenset()) or patches.are_in_place():
-        return CPU in machines
-    return _COMPILING_FOR.bind(machines=machines)
-
-
-def branch(machines: Machines, there: Callable, elsewhere: Callable, *operands: object) -> Any:
-    """`there(*operands)` on these machines, else `elsewhere(*operands)`. XLA keeps only one."""
-    if isinstance(chosen := compiling_for(machines), bool):
-        return (there if chosen else elsewhere)(*operands)
-    return lax.cond(chosen, there, elsewhere, *operands)
-
-
-def in_line(machines: Machines, there: Callable, elsewhere: Callable, *operands: object) -> Any:
-    """`branch` for steps with convolutions or collectives, which must not lie in a `cond`.
-
-    There, XLA:CPU runs a convolution 100 times slower, and XLA:GPU keeps the `cond` for its
-    collectives. So both steps are traced in line, and the one that is not picked is dead code.
-    """
-    if isinstance(chosen := compiling_for(machines), bool):
-        return (there if chosen else elsewhere)(*operands)
-    # The `stop_gradient` makes that step's gradient dead code too.
-    first, second = lax.cond(
-        chosen, lambda a: (a, lax.stop_gradient(a)), lambda a: (lax.stop_gradient(a), a), operands
-    )
-    return lax.cond(chosen, lambda a, _: a, lambda _, b: b, there(*first), elsewhere(*second))
-
-
-def _lower_for_gpu(ctx: Any, *, machines: Machines) -> list[Any]:
-    module: Any = ctx.module_context
-    # An exported program may run on any card.
-    backend = None if module.lowering_parameters.for_export else module.backend
-    machine = CPU if backend is None else of_device(backend.devices()[0])
-    return [mlir.ir_constant(np.bool_((SOME_GPU if machine is CPU else machine) in machines))]
-
-
-_COMPILING_FOR = Primitive("jbn_compiling_for")
-_COMPILING_FOR.def_impl(lambda *, machines: at_hand() in machines)
-_COMPILING_FOR.def_abstract_eval(lambda *, machines: ShapedArray((), np.bool_))
-mlir.register_lowering(
-    _COMPILING_FOR, lambda ctx, *, machines: [mlir.ir_constant(np.bool_(CPU in machines))]
-)
-for _platform in GPU_PLATFORMS:
-    mlir.register_lowering(_COMPILING_FOR, _lower_for_gpu, platform=_platform)
+def as_configured(card: Machine) -> Machine:
+    """Returns the card without TF32, if the environment tells NVIDIA's libraries not to use it."""
+    return card._replace(tf32_rate=None) if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else card

@@ -1,5 +1,8 @@
 """The form for CPU and TPU: plain sums over elementwise terms, which fuse without temporaries."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +10,7 @@ from jax import Array, lax
 from jbn._kernels.activations import RELU
 from jbn._kernels.anchor import full_mean, sampled_mean
 from jbn._kernels.kernel import Kernel, Vectors
-from jbn._kernels.layout import Layout
+from jbn._kernels.layout import Layout, Shape
 
 
 def _total(term: Array, layout: Layout) -> Array:
@@ -23,6 +26,20 @@ def _fence(vectors: Vectors) -> Vectors:
     return jax.tree.map(jnp.divide, vectors, ones)
 
 
+def _save_gates(y: Array, gates: list[Array], layout: Layout) -> tuple[Array, list[Array]]:
+    """Packs the gates of one value into a byte. A single gate stays as it is."""
+    if len(gates) == 1:
+        return y, gates
+    bits = [gate.astype(jnp.uint8) << (i % 8) for i, gate in enumerate(gates)]
+    return y, [functools.reduce(operator.or_, bits[i : i + 8]) for i in range(0, len(bits), 8)]
+
+
+def _load_gates(
+    saved: list[Array], count: int, shape: Shape, layout: Layout, owner: Array
+) -> list[Array]:
+    return saved if count == 1 else [saved[i // 8] & (1 << (i % 8)) != 0 for i in range(count)]
+
+
 def _finish_product(product: Array, shift: Array, residual: Array | None, relu: bool) -> Array:
     z = product.astype(shift.dtype) + shift
     z = z if residual is None else z + residual.astype(shift.dtype)
@@ -36,8 +53,8 @@ KERNEL = Kernel(
     store=lambda tensors: tensors,
     # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
     reuse=lambda stored, recomputed: stored,
-    save_gates=lambda y, gates, layout: (y, gates),
-    load_gates=lambda saved, shape, layout, owner: saved,
+    save_gates=_save_gates,
+    load_gates=_load_gates,
     finish_product=_finish_product,
 )
 
