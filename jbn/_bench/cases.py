@@ -1,14 +1,16 @@
 """What `jbn bench` measures."""
 
+from jbn._bench.families import FAMILIES
 from jbn._bench.layers import Layer
 from jbn._bench.networks import MODES, Network
 
 Case = Layer | Network
 FORWARD, BOTH_WAYS = "forward", "forward+backward"
+GPU_BATCH = 256
 
 
 def standard(batch: int, side: int, dtype: str) -> list[Case]:
-    """ResNet-50's layers, awkward layers, then whole networks on images `side` pixels wide."""
+    """ResNet-50's layers, awkward layers, networks on images `side` pixels wide, the families."""
     return [
         Layer((batch, 112, 112, 64), dtype),
         Layer((batch, 56, 56, 64), dtype, activation=None),
@@ -26,7 +28,14 @@ def standard(batch: int, side: int, dtype: str) -> list[Case]:
         Layer((batch, 56, 56, 64), dtype, masked=True),
         *(Network(mode, batch, side, dtype) for mode in MODES),
         *(Network(mode, batch, side, dtype, "MobileNetV2") for mode in (MODES[0], MODES[-1])),
+        *(family(name, dtype, batch) for name in FAMILIES),
     ]
+
+
+def family(name: str, dtype: str, batch: int = GPU_BATCH) -> Network:
+    """Returns a family's training step. Its usual batch shrinks or grows as ResNet-50's does."""
+    own_batch = max(FAMILIES[name].shape[0] * batch // GPU_BATCH, 2)
+    return Network(MODES[0], own_batch, side=0, dtype=dtype, model=name)
 
 
 def directions(case: Case) -> tuple[str, ...]:

@@ -23,9 +23,8 @@ def _conv(
     x: Array, width: int, size: int, *, stride: int = 1, groups: int = 1, bias: bool = False
 ) -> Array:
     window = (size,) * (x.ndim - 2)
-    return nn.Conv(width, window, stride, feature_group_count=groups, use_bias=bias, dtype=x.dtype)(
-        x
-    )
+    conv = nn.Conv(width, window, stride, feature_group_count=groups, use_bias=bias, dtype=x.dtype)
+    return conv(x)
 
 
 def _dense(x: Array, width: int) -> Array:

@@ -11,6 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from jbn._bench import stock
+from jbn._bench.families import FAMILIES, Stock
 from jbn._core.recompute import keep_norm_inputs
 from jbn._fusion.fuse import fuse
 from jbn.linen import convert, freeze
@@ -22,7 +23,10 @@ _EARLY = ("stem", "stage1", "stage2")
 
 
 class Network(NamedTuple):
-    """One gradient, or in inference one output. With all frozen, the gradient is the input's."""
+    """One gradient, or in inference one output. With all frozen, the gradient is the input's.
+
+    `model` names one of `MODELS`, which take images `side` pixels wide, or one of `FAMILIES`.
+    """
 
     mode: str
     batch: int
@@ -33,7 +37,21 @@ class Network(NamedTuple):
     @property
     def label(self) -> str:
         """The case in a few words."""
-        return f"{self.model} {self.batch}x{self.side}x{self.side} {self.mode}"
+        sizes = self.input_shape if self.model in FAMILIES else self.input_shape[:-1]
+        return f"{self.model} {'x'.join(map(str, sizes))} {self.mode}"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one batch."""
+        if self.model in FAMILIES:
+            return (self.batch, *FAMILIES[self.model].shape[1:])
+        return (self.batch, self.side, self.side, 3)
+
+    def module(self, fixed: tuple[str, ...] = ()) -> linen.Module:
+        """Returns the stock model. In one of `MODELS`, the norms named in `fixed` never train."""
+        if self.model in FAMILIES:
+            return Stock(FAMILIES[self.model].layers)
+        return MODELS[self.model](fixed)
 
     def is_frozen(self, layer: str) -> bool:
         """Whether the layer of this name is frozen."""
@@ -53,8 +71,8 @@ class Network(NamedTuple):
 
 def shapes(network: Network) -> Arrays:
     """The shapes and dtypes of `data`."""
-    size = (network.batch, network.side, network.side, 3)
-    images, model = jax.ShapeDtypeStruct(size, jnp.dtype(network.dtype)), MODELS[network.model]()
+    images = jax.ShapeDtypeStruct(network.input_shape, jnp.dtype(network.dtype))
+    model = network.module()
     variables = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, False), images)
     return flatten_dict(variables, sep="/") | {"images": images}
 
@@ -105,12 +123,12 @@ def _step(network: Network, apply: Callable[..., Any]) -> Callable[[Arrays], Any
 
 def candidates(network: Network) -> dict[str, Callable[[Arrays], Any]]:
     """Functions from `data` to the loss or the logits, the new statistics and any gradients."""
-    model = MODELS[network.model]()
+    model = network.module()
     fixed = {"all trainable": (), "half frozen": _EARLY}.get(network.mode, ("",))
     applies = {
         "jbn": fuse(_in_jbn(network, model)),
         "jbn-convert": _in_jbn(network, model),
-        "flax": MODELS[network.model](fixed).apply,
+        "flax": network.module(fixed).apply,
     }
     if (network.model, network.mode) == ("ResNet-50", "all trainable"):
         keep_convolutions = jax.checkpoint_policies.save_only_these_names(stock.CONVOLUTION)

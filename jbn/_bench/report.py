@@ -33,6 +33,7 @@ def _columns(results: Results, row: Row) -> dict[str, str]:
             "kernels": _cell(row.kernels, "{:.0f}"),
             "GFLOP": _cell(row.operations, "{:.1f}", 1e9),
             "lower bound ms": _cell(row.bound_seconds, "{:.3f}", 1e-3),
+            "estimate ms": _cell(results.estimated_seconds(row), "{:.3f}", 1e-3),
         }
     return own | {
         "over flax": _cell(results.ratio(row), "{:.3f}"),

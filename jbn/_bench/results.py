@@ -7,6 +7,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from jbn._kernels.machines import CARDS
 from jbn._text import printable
 
 # Raise this only with a migration in `load`: files of every released format must still open.
@@ -76,6 +77,13 @@ class Results:
         ]
         value = getattr(row, figure)
         return value / flax[0] if value is not None and flax and flax[0] else None
+
+    def estimated_seconds(self, row: Row) -> float | None:
+        """Returns the row's bytes over the card's bandwidth, plus its launches. Not a timing."""
+        card = CARDS.get(self.hardware)
+        if card is None or row.moved_bytes is None or row.kernels is None:
+            return None
+        return row.moved_bytes / card.bandwidth + row.kernels * card.launch
 
     def to_json(self) -> str:
         """The stored form."""

@@ -1,6 +1,7 @@
 """GPUs to compile for when none is present."""
 
 import functools
+import importlib.metadata
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ class _Card(NamedTuple):
         return max(moved / self.machine.bandwidth, operations / self.machine.rate(dtype))
 
 
+_OLDEST_JAX = (0, 9, 2)
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 CARDS = {
     "h100": _Card(H100, 132, 128, 1.98, 50, 79, 2048, 228, 227),
@@ -55,9 +57,24 @@ def _description(card: _Card) -> str:
     }}"""
 
 
+def _plugin(version: str) -> str:
+    """Returns the packages of JAX's CUDA plugin and of ptxas. Two plugins would conflict."""
+    if any(importlib.metadata.distributions(name="jax-cuda12-plugin")):
+        return f"jax-cuda12-plugin=={version} nvidia-cuda-nvcc-cu12"
+    return f"jax-cuda13-plugin=={version} nvidia-cuda-nvcc"
+
+
 @functools.cache  # Devices from two descriptions cannot be mixed in one program.
 def devices(target: str, count: int = 1) -> list[Any]:
     """Stand-ins for `count` such GPUs. Programs compile for them but cannot run."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        # Older plugins look for a card as they load, and give no text of a compiled program.
+        oldest = ".".join(map(str, _OLDEST_JAX))
+        raise ImportError(
+            f"Compiling for the {target} needs jax {oldest} or later, and this is "
+            f"{jax.__version__}: run `pip install --upgrade flax jax=={oldest} {_plugin(oldest)}` "
+            "and set JAX_PLATFORMS=cpu. It needs no GPU."
+        )
     jax.devices()  # loads the plugins
     try:
         topology = topologies.get_topology_desc(
@@ -66,8 +83,8 @@ def devices(target: str, count: int = 1) -> list[Any]:
     except (RuntimeError, NotImplementedError) as error:
         raise ImportError(
             f"Compiling for the {target} needs JAX's CUDA plugin and ptxas, but no GPU: run "
-            f"`pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc` and set "
-            f"JAX_PLATFORMS=cpu. JAX said: {str(error).splitlines()[0]}"
+            f"`pip install {_plugin(jax.__version__)}` and set JAX_PLATFORMS=cpu. "
+            f"JAX said: {str(error).splitlines()[0]}"
         ) from None
     return list(topology.devices)
 

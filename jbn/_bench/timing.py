@@ -52,7 +52,8 @@ def _builders(case: Case, direction: str, work: Workload) -> dict[str, Builder]:
         name: functools.partial(programs.candidate, function, work[0], turns)
         for name, function in functions.items()
     }
-    if importlib.util.find_spec("torch") and not (isinstance(case, Layer) and case.masked):
+    has_torch_twin = not case.masked if isinstance(case, Layer) else case.model in networks.MODELS
+    if has_torch_twin and importlib.util.find_spec("torch"):
         names = {"cpu": ["torch"], "gpu": ["torch", "torch-compile"]}.get(jax.default_backend(), [])
         builders |= {
             n: functools.partial(_torch, case, direction, work, n != "torch") for n in names

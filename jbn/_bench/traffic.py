@@ -1,9 +1,11 @@
 """The bytes that a compiled program moves, read off its optimized HLO.
 
 Each kernel counts its operands and results once. An operand that a kernel only slices or gathers
-from counts as the part taken. Caches are ignored, so this is a model of traffic and not a timing.
+from, before or after elementwise steps, counts as the part taken. Caches are ignored, so this is a
+model of traffic and not a timing.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -14,6 +16,13 @@ _HEADER = re.compile(r"(ENTRY )?%(\S+) .*\{$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
 _NO_KERNEL = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
+# A kernel computes these only at the positions that its result needs.
+_POSITION_BY_POSITION = {
+    "abs", "add", "and", "bitcast", "clamp", "compare", "concatenate", "convert", "divide", "erf",
+    "exponential", "exponential-minus-one", "is-finite", "log", "log-plus-one", "logistic",
+    "maximum", "minimum", "multiply", "negate", "or", "reduce-precision", "rsqrt", "select", "sqrt",
+    "subtract", "tanh",
+}  # fmt: skip
 _CONTROL_FLOW = {"while", "conditional"}
 _TILES = re.compile(r"\{[\d,]*:T\(")
 
@@ -77,17 +86,22 @@ def _parse(hlo: str) -> tuple[_Computation, dict[str, _Computation]]:
 
 
 def _elements_taken(name: str, body: _Computation) -> float:
-    """How many elements of `name` the computation reads, or infinity for all of them."""
-    users = [(key, user) for key, user in body.items() if name in user.operands]
-    taken = 0.0 if users else math.inf
-    for key, user in users:
-        if user.opcode in ("bitcast", "convert"):
-            taken += _elements_taken(key, body)
-        elif user.opcode in _READS_A_PART and user.operands[0] == name:
-            taken += user.arrays[0][0]
-        else:
-            return math.inf
-    return taken
+    """Returns how many elements of `name` the computation reads, or infinity for all of them."""
+
+    @functools.cache  # Elementwise steps branch and join again, so there are many paths.
+    def taken_from(name: str) -> float:
+        users = [(key, user) for key, user in body.items() if name in user.operands]
+        taken = 0.0 if users else math.inf
+        for key, user in users:
+            if user.opcode in _POSITION_BY_POSITION:
+                taken += taken_from(key)
+            elif user.opcode in _READS_A_PART and user.operands[0] == name:
+                taken += user.arrays[0][0]
+            else:
+                return math.inf
+        return taken
+
+    return taken_from(name)
 
 
 def _read(launch: _Instruction, entry: _Computation, body: _Computation | None) -> float:

@@ -38,6 +38,8 @@ WIDE_VALUES: Case = dict(shape=(32, 56, 56, 64), mean=50, deviation=20)
 LARGE_MEANS: dict[str, Case] = {
     "large mean": dict(shape=(7, 501, 4), mean=1e4, deviation=1),
     "large mean, masked": dict(shape=(7, 501, 4), mean=1e4, deviation=1, mask=(7, 501, 1)),
+    # A card gives each part of so large a batch its own anchor.
+    "large mean, many rows": dict(shape=(6, 211, 211, 4), mean=1e4, deviation=1),
 }
 
 

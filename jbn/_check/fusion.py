@@ -1,9 +1,8 @@
 """A 1x1 convolution and its norm, fused and not, against float64."""
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jbn._fusion.fuse import fuse
 from jbn._kernels import machines
 
 INPUTS = ("ordinary", "small mean", "large mean", "collinear", "after a large bias")
-MODES = ("training", "statistics fixed", "frozen")
+MODES = ("training", "statistics fixed", "frozen", "closed over")
 _OUTPUTS = 96
 _FLOOR = 1e-6  # Smaller errors are a few roundings of float32, and their ratio is chance.
 
@@ -26,7 +25,8 @@ _FLOOR = 1e-6  # Smaller errors are a few roundings of float32, and their ratio 
 class Block(NamedTuple):
     """A problem. The convolution reads `x` in `dtype`, and casts its float32 kernel to that.
 
-    `precision` is that of a float32 convolution. With None, a recent card rounds to TF32.
+    `precision` is that of a float32 convolution. With None, a recent card may round to TF32. In the
+    mode "closed over", the weights are constants, which are folded while tracing.
     """
 
     input: str
@@ -34,6 +34,16 @@ class Block(NamedTuple):
     mode: str
     activation: str | None = "relu"
     precision: str | None = "highest"
+    shape: tuple[int, ...] = (8, 32, 32, 16)
+
+    def large_enough(self) -> "Block":
+        """Returns the block with so many rows that statistics from its input pay on this machine."""
+        return self._replace(shape=(48, 64, 64, 16)) if machines.current().is_gpu else self
+
+    @property
+    def allows_tf32(self) -> bool:
+        """Whether the present machine may round the convolution's factors to TF32."""
+        return (self.dtype, self.precision) == ("float32", None) and machines.current().has_tf32
 
     @property
     def training(self) -> bool:
@@ -44,8 +54,7 @@ class Block(NamedTuple):
 def arrays_for(block: Block) -> Keywords:
     """Seeded arrays. The running statistics are near those of the convolution's output."""
     rng = np.random.default_rng(1)
-    # On a card, statistics from the input pay for their launches only with many rows.
-    shape = (8, 32, 32, 16) if jax.default_backend() == "cpu" else (32, 64, 64, 16)
+    shape = block.shape
     x = rng.normal(0, 1, shape)
     kernel = rng.normal(0, 0.25, (shape[-1], _OUTPUTS))
     if block.input.endswith("mean"):  # The small one is left in by the input statistics.
@@ -56,7 +65,7 @@ def arrays_for(block: Block) -> Keywords:
         x = np.maximum(x * rng.uniform(0.1, 1, shape[-1]) + rng.normal(0, 20, shape[-1]), 0)
     arrays, _ = problems.problem((*shape[:-1], _OUTPUTS), block.dtype, residual=True)
     arrays |= {"x": x.astype(jnp.dtype(block.dtype)), "kernel": kernel.astype(np.float32)}
-    y = _product(arrays)
+    y = _exactly(arrays["x"]) @ _exactly(arrays["kernel"])
     mean, var = (np.float32(1.01) * f((0, 1, 2)).astype(np.float32) for f in (y.mean, y.var))
     arrays["state"] = arrays["state"]._replace(mean=mean, var=var)
     # Within rounding of relu's kink, either slope is right. Send no gradient there.
@@ -68,18 +77,25 @@ def arrays_for(block: Block) -> Keywords:
     return arrays
 
 
-def _product(arrays: Keywords) -> np.ndarray:
-    return arrays["x"].astype(np.float64) @ arrays["kernel"].astype(np.float64)
+def _exactly(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64)
 
 
-def expected(block: Block, arrays: Keywords) -> dict[str, np.ndarray]:
-    """The right answers."""
-    x, kernel = (arrays[name].astype(np.float64) for name in ("x", "kernel"))
-    given: Keywords = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": _product(arrays)}
+def _in_tf32(array: np.ndarray) -> np.ndarray:
+    fraction, exponent = np.frexp(_exactly(array))
+    return np.ldexp(np.round(fraction * 2**11), exponent - 11)
+
+
+def expected(
+    block: Block, arrays: Keywords, read: Callable[[np.ndarray], np.ndarray] = _exactly
+) -> dict[str, np.ndarray]:
+    """Computes the answers in float64. Each product has `read` applied to its factors."""
+    x, kernel = read(arrays["x"]), read(arrays["kernel"])
+    given: Keywords = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": x @ kernel}
     want = reference.batch_norm(
         **given, training=block.training, momentum=0.0, activation=block.activation
     )
-    dy = want["dx"]
+    dy = read(want["dx"])
     return want | {"dx": dy @ kernel.T, "dkernel": np.tensordot(x, dy, ([0, 1, 2], [0, 1, 2]))}
 
 
@@ -98,27 +114,38 @@ def stock(block: Block, implementation: str | None, a: Keywords) -> tuple[Array,
     return getattr(jax.nn, block.activation)(h) if block.activation else h, state
 
 
-def errors(
-    block: Block, arrays: Keywords, want: dict[str, np.ndarray], form: str | None, *, fused: bool
-) -> dict[str, float]:
-    """The root mean square of each result's error, over that of its right value."""
-    call = functools.partial(stock, block, form)
-    wrt = ("x", "residual") if block.mode == "frozen" else (*problems.DIFFERENTIABLE, "kernel")
-    norm: Keywords = {"norm": fuse(call) if fused else call}
-    got = jax.device_get(jax.jit(lambda a: problems.results(a, {}, wrt, **norm))(arrays))
+def as_function(block: Block, arrays: Keywords, form: str | None) -> Callable[[Keywords], Any]:
+    """Returns `stock` as a function of the arrays, with the weights closed over in that mode."""
+    names = ("kernel", "scale", "bias", "state") if block.mode == "closed over" else ()
+    constants = {name: arrays[name] for name in names}
+    return lambda given: stock(block, form, given | constants)
+
+
+def _errors(got: Keywords, want: dict[str, np.ndarray]) -> dict[str, float]:
+    """Returns the root mean square of each result's error, over that of its right value."""
     return {
-        name: float(np.linalg.norm(value.astype(np.float64) - want[name]))
-        / float(np.linalg.norm(want[name]))
+        name: float(np.linalg.norm(_exactly(value) - want[name]) / np.linalg.norm(want[name]))
         for name, value in got.items()
     }
 
 
+def _results(block: Block, arrays: Keywords, function: Callable[[Keywords], Any]) -> Keywords:
+    learns = block.mode in ("training", "statistics fixed")
+    wrt = (*problems.DIFFERENTIABLE, "kernel") if learns else ("x", "residual")
+    return jax.device_get(jax.jit(lambda a: problems.results(a, {}, wrt, function))(arrays))
+
+
 @or_its_error
 def judge(block: Block, form: str | None = None) -> Verdict:
-    """Allows each fused result twice the error of the unfused one."""
+    """Allows each fused result twice the error that the unfused one has, or may have."""
     arrays = arrays_for(block)
-    want = expected(block, arrays)
-    fused, plain = (errors(block, arrays, want, form, fused=way) for way in (True, False))
+    want, function = expected(block, arrays), as_function(block, arrays, form)
+    fused, plain = (_errors(_results(block, arrays, f), want) for f in (fuse(function), function))
+    if block.allows_tf32:
+        # TF32 is allowed and not promised. cuDNN may compute the unfused block in full float32.
+        rounded = expected(block, arrays, _in_tf32)
+        in_tf32 = _errors({name: rounded[name] for name in plain}, want)
+        plain = {name: max(error, in_tf32[name]) for name, error in plain.items()}
     return max(
         Verdict(
             error / (2 * max(plain[name], _FLOOR)) if math.isfinite(error) else math.inf,
@@ -130,23 +157,36 @@ def judge(block: Block, form: str | None = None) -> Verdict:
 
 @or_its_error
 def judge_nan(block: Block, form: str | None = None) -> Verdict:
-    """A library's relu may turn NaN into 0, which would hide a fault."""
+    """Checks that a NaN survives. A library's relu may turn it into 0, which would hide a fault."""
     arrays = arrays_for(block)
     arrays["x"][0, 0, 0, 0] = np.nan
-    y, _ = jax.jit(fuse(functools.partial(stock, block, form)))(arrays)
+    y, _ = jax.jit(fuse(as_function(block, arrays, form)))(arrays)
     return Verdict(0 if jnp.isnan(y[0, 0, 0]).all() else math.inf, "relu turned NaN into a number")
 
 
-def verdicts() -> Iterator[tuple[str, str, Verdict]]:
-    """The name, dtype and verdict of each case that `jbn check` runs."""
-    for block in (
-        Block("large mean", "bfloat16", "training"),
-        Block("collinear", "bfloat16", "training"),
-        Block("after a large bias", "bfloat16", "statistics fixed"),
-        Block("large mean", "float32", "frozen"),
-    ):
-        yield f"{block.mode}, {block.input}", block.dtype, judge(block)
+def blocks() -> Iterator[Block]:
+    """Yields a block for each way in which `fuse` rewrites a norm on the present machine."""
+    yield Block("large mean", "bfloat16", "training").large_enough()
+    yield Block("collinear", "bfloat16", "training").large_enough()
+    yield Block("after a large bias", "bfloat16", "statistics fixed")
+    yield Block("large mean", "float16", "training")
+    yield Block("after a large bias", "float16", "closed over")
+    yield Block("large mean", "float32", "frozen")
     if machines.current().has_tf32:
-        for kind, mode in (("collinear", "training"), ("large mean", "statistics fixed")):
-            yield f"{mode}, {kind}", "TF32", judge(Block(kind, "float32", mode, precision=None))
-    yield "frozen, NaN", "bfloat16", judge_nan(Block("ordinary", "bfloat16", "frozen"))
+        yield Block("collinear", "float32", "training", precision=None).large_enough()
+        yield Block("large mean", "float32", "statistics fixed", precision=None)
+
+
+def nan_blocks() -> Iterator[Block]:
+    """Yields a folded block in each dtype. Which of them reach cuDNN's relu depends on the card."""
+    for dtype in ("float32", "bfloat16", "float16"):
+        yield Block("ordinary", dtype, "closed over", precision=None)
+
+
+def verdicts() -> Iterator[tuple[str, str, Verdict]]:
+    """Yields the name, dtype and verdict of each case that `jbn check` runs."""
+    for block in blocks():
+        dtype = "TF32" if block.allows_tf32 else block.dtype
+        yield f"{block.mode}, {block.input}", dtype, judge(block)
+    for block in nan_blocks():
+        yield f"{block.mode}, NaN", block.dtype, judge_nan(block)

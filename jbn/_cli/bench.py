@@ -63,7 +63,7 @@ def _cases(args: argparse.Namespace, device: "Device") -> list["Case"]:
     from jbn._bench import cases
 
     on_cpu = device.platform == "cpu"
-    batch, side = args.batch_size or (8 if on_cpu else 256), 128 if on_cpu else 224
+    batch, side = args.batch_size or (8 if on_cpu else cases.GPU_BATCH), 128 if on_cpu else 224
     dtypes = dict.fromkeys(args.dtype or [device.dtype])
     every = [
         case

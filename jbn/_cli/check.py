@@ -12,6 +12,7 @@ from jbn._text import as_columns
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags."""
+    info.add_card(parser)
     info.add_require(parser)
 
 

@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(IMPLEMENTATIONS),
         help="of the norms (default: the one for the device)",
     )
+    info.add_card(parser)
     info.add_require(parser)
 
 

@@ -33,6 +33,16 @@ def add_require(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_card(parser: argparse.ArgumentParser) -> None:
+    """Adds `--as`, which `main` applies to the whole command."""
+    parser.add_argument(
+        "--as",
+        dest="card",
+        choices=machines.CARDS,
+        help="run the program that this card would get, even on a CPU",
+    )
+
+
 def require(device: Any, platform: str | None) -> None:
     """Raises unless the device is of the platform that `--require` names."""
     if platform:
@@ -46,7 +56,13 @@ def describe(devices: Sequence[Any], implementation: str | None = None) -> str:
     found = f"{len(devices)} x {first.platform}{kind}"
     if first.platform != "cpu":
         found += f", whose half precision is {machines.of_device(first).half_precision}"
-    return f"device: {found}\nimplementation: {implementation or table.default_name()}"
+    lines = [f"device: {found}", f"implementation: {implementation or table.default_name()}"]
+    if machines.is_named():
+        card = machines.current().name.upper()
+        lines.append(f"form: the {card}'s, run on a {first.platform.upper()}")
+        if first.platform != "gpu":
+            lines[-1] += ". This checks jbn's arithmetic, and neither cuDNN nor the speed."
+    return "\n".join(lines)
 
 
 def run(args: argparse.Namespace) -> int:

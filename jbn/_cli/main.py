@@ -1,10 +1,12 @@
 """The `jbn` command."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 
 from jbn._cli import bench, check, finetune, info, inspect
+from jbn._kernels.machines import compiling_for
 from jbn._version import __version__
 
 _COMMANDS = {"finetune": finetune, "check": check, "bench": bench, "inspect": inspect, "info": info}
@@ -19,8 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or name).splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
+    card = getattr(args, "card", None)
     try:
-        return _COMMANDS[args.command].run(args)
+        with compiling_for(card) if card else contextlib.nullcontext():
+            return _COMMANDS[args.command].run(args)
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         print(f"jbn {args.command}: {error}", file=sys.stderr)
         return 2

@@ -130,7 +130,8 @@ def _backward(ending: Ending, saved: Any, dy: Array) -> tuple[Array, Array, Arra
     elif activation:
         dz = activation.pull(_sum(x, own, residual), dz)
     d_residual = None if residual is None else dz.astype(residual.dtype)
-    return dz.astype(x.dtype), kernel.total(dz, ending.layout), d_residual
+    (d_shift,) = kernel.totals([dz], ending.layout)
+    return dz.astype(x.dtype), d_shift, d_residual
 
 
 _finish_with_rule = with_rule(_finish, _forward, _backward)

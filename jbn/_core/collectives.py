@@ -9,13 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbn._core.summary import Summary, pool
+from jbn._core.summary import MOST_IN_A_TABLE, Summary, pool
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
 Groups: TypeAlias = Sequence[Sequence[int]] | None
-
-# Up to this many members, one collective of a row each beats two small ones in a row.
-_MOST_IN_A_TABLE = 8
 
 
 class Peers(NamedTuple):
@@ -122,7 +119,7 @@ def pool_peers(summary: Summary, peers: Peers | None) -> Summary:
     """The statistics of all the peers' data."""
     if peers is None:
         return summary
-    if peers.size <= _MOST_IN_A_TABLE:
+    if peers.size <= MOST_IN_A_TABLE:
         return pool(_exchange(summary, peers))
     summary = summary._replace(count=lax.stop_gradient(summary.count))
     return pool(Summary(*(leaf[None] for leaf in summary)), lambda sums: total_over(peers, sums))

@@ -1,11 +1,12 @@
 """Where arrays are: comparing that with a target, and saying it in an error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import Tracer
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 PLATFORM_ALIASES = {"cuda": "gpu", "rocm": "gpu"}
 _PLATFORMS = ("cpu", "gpu", "tpu")
@@ -51,10 +52,33 @@ def _is_abstract(sharding: Sharding) -> bool:
 
 def is_offloaded(sharding: Sharding) -> bool:
     """Whether the array is in another kind of memory than its device computes in."""
-    if _is_abstract(sharding):
+    if _is_abstract(sharding) or sharding.memory_kind is None:
         return False
     local = next(iter(sharding.addressable_devices), None)
-    return local is not None and sharding.memory_kind not in (None, local.default_memory().kind)
+    return local is not None and sharding.memory_kind != local.default_memory().kind
+
+
+def on_stand_ins(target: Any, assigned: Sequence[Any]) -> Any:
+    """Moves a target from real devices to the stand-ins for an absent card, if those are assigned.
+
+    `profile` does the same with the arrays, so an assertion then checks their layout. Any other
+    target is returned as it is.
+    """
+
+    def is_stand_in(device: Any) -> bool:
+        # A real device of another process may list no memory either.
+        return device.process_index == jax.process_index() and not device.addressable_memories()
+
+    if not is_stand_in(assigned[0]) or (isinstance(target, Sharding) and _is_abstract(target)):
+        return target
+    own = devices_of(target) if isinstance(target, Sharding) else [target]
+    if is_stand_in(own[0]) or len(own) != len(assigned):
+        return target
+    if isinstance(target, NamedSharding):
+        mesh = target.mesh
+        cards = Mesh(np.reshape(assigned, mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
+        return NamedSharding(cards, target.spec)
+    return assigned[0] if len(own) == 1 else target
 
 
 def _describe(sharding: Sharding, memory: bool = False) -> str:

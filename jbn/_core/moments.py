@@ -14,7 +14,8 @@ from jbn._compat import patches
 from jbn._core import checks, meshes
 from jbn._core.collectives import AxisName, Peers, find_peers, pool_peers, total_over
 from jbn._core.devices import check_together
-from jbn._core.summary import Summary, pool, summarize, summarize_weighted
+from jbn._core.rules import summarize
+from jbn._core.summary import Summary, pool, summarize_weighted
 from jbn._core.tangents import jvp_of_moving
 from jbn._jaxpr.equations import stand_in, tracing
 from jbn._kernels import table

@@ -1,7 +1,6 @@
 """Batch norm itself, for arguments that have been checked."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +18,10 @@ from jbn._core.constants import are_constant
 from jbn._core.moments import Moments, as_moments
 from jbn._core.pooling import Window, max_pool, max_pool_of
 from jbn._core.recompute import worth_keeping
-from jbn._core.rules import Affine, affine
+from jbn._core.rules import Affine, affine, summarize
 from jbn._core.state import State, Weights, advance
-from jbn._core.summary import Summary, pool, summarize
-from jbn._kernels.layout import Layout
+from jbn._core.summary import Summary, pool_parts
+from jbn._kernels.layout import in_groups
 
 
 class Plan(NamedTuple):
@@ -170,23 +169,6 @@ def spread_of_statistics(plan: Plan, inputs: Inputs, placed: Array) -> tuple[Any
     return kept if plan.updates else None, Moments(*kept) if plan.reports else None
 
 
-def _in_groups(value: Array | None, size: int) -> Any:
-    """Splits axis 0 into ghost batches and their examples."""
-    if value is None:
-        return None
-    if value.shape[0] == 1:
-        return value[None]
-    return value.reshape(value.shape[0] // size, size, *value.shape[1:])
-
-
-def _grouped_layout(layout: Layout, groups: int) -> Layout:
-    whole = not isinstance(groups, int) or groups % layout.shards[0] == 0
-    shards = (1, 1) if whole else (1, layout.shards[0] // math.gcd(groups, layout.shards[0]))
-    return layout._replace(
-        axes=tuple(a + 1 for a in layout.axes), shards=shards + layout.shards[1:]
-    )
-
-
 def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
     output = plan.output
     x, residual, mask = worth_keeping(inputs.x), inputs.residual, inputs.mask
@@ -195,11 +177,11 @@ def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
         given = inputs.scale, inputs.bias
         given = jax.tree.map(lambda v: v if v.ndim == x.ndim else v.reshape(shape), given)
         if size := plan.ghost_size:
-            given = jax.tree.map(lambda v: _in_groups(v, size), given)
+            given = jax.tree.map(lambda v: in_groups(v, size), given)
         inputs = inputs._replace(scale=given[0], bias=given[1])
     if plan.ghost_size:
-        x, residual, mask = (_in_groups(v, plan.ghost_size) for v in (x, residual, mask))
-        output = output._replace(layout=_grouped_layout(output.layout, x.shape[0]))
+        x, residual, mask = (in_groups(v, plan.ghost_size) for v in (x, residual, mask))
+        output = output._replace(layout=output.layout.in_groups(x.shape[0]))
         shape = (1, *shape)
     wide = x.astype(plan.dtype)
     local = None if output.fixed else summarize(output.kernel, output.layout, x, wide, mask)
@@ -216,6 +198,10 @@ def _normalize(plan: Plan, inputs: Inputs) -> Outputs:
         step = functools.partial(affine, output, residual=None, mask=None)
         y = max_pool_of(output.kernel, window, step, (x, wide), tuple(coefficients))
         return Outputs(y, state, batch)
+    if mask is not None and residual is None and not output.fixed:
+        # The mask would only spare counted values from being read as 0 where they are not finite.
+        # Their channel's gain is NaN anyway, so two passes need not read it.
+        mask = jnp.zeros((1,) * x.ndim, bool)
     y = affine(output, x, wide, *coefficients, residual, mask).reshape(inputs.x.shape)
     return Outputs(max_pool(output.kernel, window, y) if window else y, state, batch)
 
@@ -245,7 +231,8 @@ def coefficients_for(
         assert running is not None
         return _scaled(_plain(running, inputs.epsilon), inputs, shape), None, None
 
-    whole = pool_peers(pool(local) if plan.ghost_size else local, plan.peers)
+    own = pool_parts(local, plan.output.layout.shards[0]) if plan.ghost_size else local
+    whole = pool_peers(own, plan.peers)
     if state is not None and plan.updates:
         batch = as_moments(whole, state.mean.shape)
         batch = batch if plan.through else lax.stop_gradient(batch)

@@ -137,6 +137,9 @@ def _while_lowering(ctx: Any, *leaves: Any, check: _Check, inspects: object) -> 
         )
         return [] if is_typed else check.give_up("`jax.export`")
     assigned: Any = module.axis_context.device_assignment
+    target = devices.on_stand_ins(target, assigned)
+    targets = tuple(devices.on_stand_ins(each, assigned) for each in check.targets)
+    check = check._replace(target=target, targets=targets)
 
     def in_targets_memory(sharding: Sharding) -> Sharding:  # That has been checked already.
         is_host = isinstance(target, Sharding) and devices.is_offloaded(target)

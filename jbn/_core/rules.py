@@ -20,18 +20,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jbn._compat.jax_versions import make_varying, varying_axes
+from jbn._core.device_count import with_known_devices
+from jbn._core.recompute import worth_keeping
+from jbn._core.summary import MOST_IN_A_TABLE, Summary, from_sums, pool_parts, squared
 from jbn._core.tangents import with_rule
 from jbn._jaxpr.elementwise import Pullback
-from jbn._kernels.activations import Activation
+from jbn._kernels.activations import RELU, Activation
 from jbn._kernels.kernel import Kernel
-from jbn._kernels.layout import Layout
-
-
-def squared(value: Array) -> Array:
-    """`|value|**2`."""
-    if jnp.iscomplexobj(value):
-        return jnp.square(value.real) + jnp.square(value.imag)
-    return jnp.square(value)
+from jbn._kernels.layout import Layout, in_groups
 
 
 def varying_alike(*values: Array | None) -> tuple[Any, ...]:
@@ -60,46 +56,74 @@ def fenced(kernel: Kernel, fixed: bool, vector: Array) -> Array:
 fenced.defjvp(lambda kernel, _, primals, tangents: (fenced(kernel, False, *primals), tangents[0]))
 
 
-def deviation_sums(
-    kernel: Kernel, layout: Layout, x: Array, wide: Array, anchor: Array, mask: Array | None
-) -> tuple[Array, Array]:
-    """The sums of `x - anchor` and of its square over the counted values."""
-    rule, x = (_sums_with_rule, x) if kernel.custom_vjp else (_sums, wide)
-    return rule((kernel, layout), *varying_alike(x, anchor, mask, wide))
+def summarize(kernel: Kernel, layout: Layout, x: Array, wide: Array, mask: Array | None) -> Summary:
+    """Returns the statistics of the counted values of `x`, in the dtype of `wide`."""
+    rule, x = (_summary_with_rule, x) if kernel.custom_vjp else (_summary, wide)
+    count, anchor, offset, var = rule((kernel, layout), *varying_alike(x, mask, wide))
+    return Summary(lax.stop_gradient(count), lax.stop_gradient(anchor), offset, var)
 
 
 def _counted(value: Array, mask: Array | None) -> Array:
     return value if mask is None else jnp.where(mask, value, 0)
 
 
-def _sums(
-    form: tuple[Kernel, Layout], x: Array, anchor: Array, mask: Array | None, wide: Array
-) -> tuple[Array, Array]:
-    (kernel, layout), x = form, x.astype(wide.dtype)
+def _summary(form: tuple[Kernel, Layout], x: Array, mask: Array | None, wide: Array) -> Summary:
+    kernel, layout = form
+    in_parts = functools.partial(_in_parts, kernel, wide.dtype)
+    return worth_keeping(with_known_devices(in_parts, layout, x, mask))
+
+
+def _in_parts(
+    kernel: Kernel, dtype: DTypeLike, layout: Layout, x: Array, mask: Array | None
+) -> Summary:
+    """Summarizes each device's part of the batch about an anchor of its own, and pools the parts.
+
+    An anchor for the whole batch would take one more all-reduce. A wrong guess at the number of
+    devices costs time, and no accuracy.
+    """
+    parts = 1
+    if 0 in layout.axes and x.size != 0 and layout.shards[0] <= MOST_IN_A_TABLE:
+        parts = kernel.parts(x.shape, mask, layout)
+    if parts == 1:
+        return _about_an_anchor(kernel, dtype, layout, x, mask)
+    x, mask = (in_groups(value, x.shape[0] // parts) for value in (x, mask))
+    each = _about_an_anchor(kernel, dtype, layout.in_groups(parts), x, mask)
+    return pool_parts(each, layout.shards[0])
+
+
+def _about_an_anchor(
+    kernel: Kernel, dtype: DTypeLike, layout: Layout, x: Array, mask: Array | None
+) -> Summary:
+    anchor = kernel.anchor(lax.stop_gradient(x), mask, layout, dtype)
     # XLA:CPU fuses a term into its sum only if no other shares it, down to the anchor's broadcast.
-    first, second = (_counted(x - own, mask) for own in kernel.fence((anchor, anchor)))
-    return kernel.total(first, layout), kernel.total(squared(second), layout)
+    copies = [anchor._replace(total=own) for own in kernel.fence((anchor.total, anchor.total))]
+    first, second = (_counted(own.subtracted_from(x.astype(dtype)), mask) for own in copies)
+    total, squares = kernel.totals([first, squared(second)], layout)
+    return from_sums(jnp.broadcast_to(anchor.count, squares.shape), anchor.value, total, squares)
 
 
-def _sums_forward(
-    form: tuple[Kernel, Layout], x: Array, anchor: Array, mask: Array | None, wide: Array
-) -> tuple[tuple[Array, Array], Any]:
-    return _sums(form, x, anchor, mask, wide), (x, anchor, mask)
+def _summary_forward(
+    form: tuple[Kernel, Layout], x: Array, mask: Array | None, wide: Array
+) -> tuple[Summary, Any]:
+    summary = _summary(form, x, mask, wide)
+    return summary, (x, mask, summary)
 
 
-def _sums_backward(
-    form: tuple[Kernel, Layout],
-    saved: tuple[Array, Array, Array | None],
-    cotangents: tuple[Array, Array],
-) -> tuple[Any, ...]:
-    kernel, (x, anchor, mask) = form[0], saved
+def _summary_backward(
+    form: tuple[Kernel, Layout], saved: tuple[Array, Array | None, Summary], cotangents: Summary
+) -> tuple[None, None, Array]:
+    """Returns `dx = (d_mean + 2 * d_var * (x - mean)) / count`, where `mean = anchor + offset`."""
+    kernel, (x, mask, summary) = form[0], saved
+    count = jnp.where(summary.count == 0, 1, summary.count)
+    slope = 2 * cotangents.var / count
+    level = cotangents.offset / count - slope * summary.offset
     # The fence keeps XLA from storing the forward pass's float32 deviations for reuse here.
-    anchor, d_sum, slope = kernel.fence((anchor, cotangents[0], 2 * cotangents[1]))
+    anchor, level, slope = kernel.fence((summary.anchor, level, slope))
     deviation = _counted(x.astype(anchor.dtype) - anchor, mask)
-    return None, None, None, _counted(d_sum + slope * deviation, mask)
+    return None, None, _counted(level + slope * deviation, mask)
 
 
-_sums_with_rule = with_rule(_sums, _sums_forward, _sums_backward, has_wide=True)
+_summary_with_rule = with_rule(_summary, _summary_forward, _summary_backward, has_wide=True)
 
 
 class Affine(NamedTuple):
@@ -174,6 +198,10 @@ def gated(activation: Activation | None, like: Array) -> Pullback | None:
 
 
 def _finish(settings: Affine, z: Array) -> Array:
+    if settings.activation == RELU:
+        # The order changes no value. But if the cast came last and a mean widened its result again,
+        # as in squeeze-excite, XLA would drop both casts and store the output in float32.
+        return RELU.apply(z.astype(settings.dtype))
     return (settings.activation.apply(z) if settings.activation else z).astype(settings.dtype)
 
 
@@ -191,6 +219,16 @@ def _affine_forward(settings: Affine, operands: _Operands, _: Array) -> tuple[Ar
     if (settings.fixed or operands.residual is not None) and (cut := gated(settings.activation, z)):
         y, gates = settings.kernel.save_gates(y, cut.gates(z), settings.layout)
     return y, (operands, gates)
+
+
+def _shares_slope(settings: Affine, x: Array, dy: Array) -> bool:
+    """Whether the two sums of the backward pass had better share the activation's slope.
+
+    After a convolution, `x` may lie otherwise in memory than a `dy` from a matrix product. In
+    float32, XLA:GPU then stores each copy of a curved activation's slope as it transposes `dy`.
+    """
+    may_be_transposed = not settings.layout.is_row_major and x.dtype == dy.dtype
+    return may_be_transposed and gated(settings.activation, dy) is None
 
 
 def _affine_backward(
@@ -214,12 +252,12 @@ def _affine_backward(
         return own, activation.pull(own.before_activation(), dy) if activation else dy
 
     own, dz = before_activation(for_sums)
-    d_gain = kernel.total(dz * own._replace(anchor=anchor).deviation(), layout)
-    if activation and gates is None:
+    for_gain = dz * own._replace(anchor=anchor).deviation()
+    if activation and gates is None and not _shares_slope(settings, operands.x, dy):
         # XLA:GPU may store a slope that the two sums share. Given one each, it puts the sums
         # in one kernel, where the two become one again.
         dz = kernel.reuse(dz, before_activation(kernel.fence(vectors))[1])
-    d_shift = kernel.total(dz, layout)
+    d_gain, d_shift = kernel.totals([for_gain, dz], layout)
 
     own, recomputed = before_activation(for_dx)
     dz = kernel.reuse(dz, recomputed)

@@ -1,16 +1,17 @@
 """Statistics of a tensor in the form that keeps their precision, and how to pool them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn._core.recompute import worth_keeping
-from jbn._core.rules import deviation_sums, squared
-from jbn._kernels.anchor import counted
-from jbn._kernels.kernel import Kernel
-from jbn._kernels.layout import Layout
+from jbn._kernels.anchor import settled
+from jbn._kernels.layout import Layout, in_groups
+
+MOST_IN_A_TABLE = 8
+"""Up to this many devices, one collective of a row for each beats two small ones in a row."""
 
 Across = Callable[[Array], Array]
 """Adds up an array over the members of a named axis."""
@@ -34,17 +35,15 @@ class Summary(NamedTuple):
         return self.anchor + self.offset
 
 
-def _settled(estimate: Array) -> Array:
-    """An anchor that is the same number wherever it is used.
-
-    Compilers contract `x - total * (1 / n)` to a fused multiply-add in some kernels and not in
-    others, and these then disagree by the rounding of a large mean. A select in between stops that.
-    """
-    estimate = lax.stop_gradient(estimate)
-    return jnp.where(jnp.isfinite(estimate), estimate, 0)
+def squared(value: Array) -> Array:
+    """Returns `|value|**2`."""
+    if jnp.iscomplexobj(value):
+        return jnp.square(value.real) + jnp.square(value.imag)
+    return jnp.square(value)
 
 
-def _from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Summary:
+def from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Summary:
+    """Returns the statistics, given the sums of `x - anchor` and of its square."""
     divisor = jnp.where(count == 0, 1, count)
     offset = total / divisor.astype(total.dtype)
     var = squares / divisor - squared(offset)
@@ -52,29 +51,24 @@ def _from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Sum
     return Summary(count, anchor, offset, var - lax.stop_gradient(jnp.minimum(var, 0)))
 
 
-def summarize(kernel: Kernel, layout: Layout, x: Array, wide: Array, mask: Array | None) -> Summary:
-    """The statistics of `x` on this device, in the dtype of `wide` (see `rules`)."""
-    anchor = worth_keeping(_settled(kernel.anchor(lax.stop_gradient(x), mask, layout, wide.dtype)))
-    total, squares = worth_keeping(deviation_sums(kernel, layout, x, wide, anchor, mask))
-    if mask is None:
-        count = jnp.asarray(layout.count(x.shape), squares.dtype)
-    else:
-        count = counted(mask, x.shape, layout, squares.dtype)
-    return _from_sums(jnp.broadcast_to(count, squares.shape), anchor, total, squares)
+def _totals(across: Across | None, *terms: Array) -> Any:
+    """Sums each term over axis 0, and then all of them `across` devices in one collective."""
+    sums = [term.sum(0) for term in terms]
+    return sums if across is None else _stacked(across, sums, axis=0)
 
 
-def _totals(across: Across, *terms: Array) -> Any:
-    """Sums over axis 0. Stacking makes that one collective."""
-    dtype = jnp.result_type(*terms)
-    sums = across(jnp.stack([term.astype(dtype) for term in terms], axis=1).sum(0))
-    return [s if jnp.iscomplexobj(t) else s.real for s, t in zip(sums, terms, strict=True)]
+def _stacked(function: Callable[[Array], Array], arrays: Sequence[Array], axis: int) -> list[Array]:
+    """Applies `function` once, to a stack of the arrays, of which some may be complex."""
+    dtype = jnp.result_type(*arrays)
+    results = jnp.unstack(function(jnp.stack([a.astype(dtype) for a in arrays], axis)), axis=axis)
+    return [r if jnp.iscomplexobj(a) else r.real for r, a in zip(results, arrays, strict=True)]
 
 
 def _anchor_of(count: Array, total: Array) -> Array:
-    return _settled(total / jnp.where(count == 0, 1, count).astype(total.dtype))
+    return settled(total / jnp.where(count == 0, 1, count).astype(total.dtype))
 
 
-def pool(parts: Summary, across: Across = lambda sums: sums) -> Summary:
+def pool(parts: Summary, across: Across | None = None) -> Summary:
     """Merges the summaries along axis 0, weighted by count. Empty ones may hold anything."""
     parts = Summary(*(jnp.where(parts.count == 0, 0, leaf) for leaf in parts))
     weight = parts.count.astype(parts.anchor.dtype)
@@ -82,7 +76,31 @@ def pool(parts: Summary, across: Across = lambda sums: sums) -> Summary:
     anchor = _anchor_of(count, total)
     deviation = jnp.where(parts.count == 0, 0, parts.anchor - anchor[None] + parts.offset)
     sums = _totals(across, weight * deviation, parts.count * (parts.var + squared(deviation)))
-    return _from_sums(count, anchor, *sums)
+    return from_sums(count, anchor, *sums)
+
+
+def pool_parts(parts: Summary, devices: int) -> Summary:
+    """Does what `pool` does, in one all-reduce if `jit` splits axis 0 over these few devices."""
+    number = parts.count.shape[0]
+    if not 1 < devices <= MOST_IN_A_TABLE or not isinstance(number, int) or number % devices:
+        return pool(parts)
+    if number > devices:
+        parts = jax.vmap(pool)(Summary(*(in_groups(leaf, number // devices) for leaf in parts)))
+    return pool(Summary(*on_every_device(*parts)))
+
+
+def on_every_device(*arrays: Array) -> list[Array]:
+    """Returns the arrays, which have one shape, so that each device holds all their rows.
+
+    Each row is put in its place in a table of zeros, and the tables are added up. That is an
+    all-reduce, which XLA can combine with others, and it needs no mesh to be visible.
+    """
+
+    def exchange(rows: Array) -> Array:
+        is_own = jnp.expand_dims(jnp.eye(len(rows), dtype=bool), range(2, rows.ndim + 1))
+        return jnp.where(is_own, rows[:, None], 0).sum(0)
+
+    return _stacked(exchange, arrays, axis=1)
 
 
 def summarize_weighted(layout: Layout, x: Array, weights: Array, across: Across) -> Summary:
@@ -100,4 +118,4 @@ def summarize_weighted(layout: Layout, x: Array, weights: Array, across: Across)
     anchor = _anchor_of(count, total)
     # The weight comes first, so that 0 cancels a huge value before its square overflows.
     weighted = weights.astype(x.dtype) * (x - anchor)
-    return _from_sums(count, anchor, *totals(weighted, (weighted * (x - anchor).conj()).real))
+    return from_sums(count, anchor, *totals(weighted, (weighted * (x - anchor).conj()).real))

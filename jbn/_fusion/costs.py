@@ -7,7 +7,7 @@ from jbn._kernels.machines import Machine
 
 _STAYS_IN_CACHE = 2**18  # Further passes over so many bytes cost next to nothing.
 _SHARE_OF_PEAK = 2 / 3  # What a matrix product reaches.
-_INPUT_STATISTICS_LAUNCHES = 16  # More than the plain norm has, forward and backward.
+_INPUT_STATISTICS_LAUNCHES = 20  # More than the plain norm has, forward and backward.
 
 
 class Site(NamedTuple):
@@ -71,12 +71,20 @@ def _input_statistics_pay(machine: Machine, site: Site) -> bool:
     """Whether to take the batch's statistics from the product's input."""
     outputs = site.channels
     inputs, rows = site.kernel.size // outputs, site.output.size // outputs
+    # A GPU's matrix product in half precision adds nothing to its result, as a convolution does.
+    is_bare = machine.is_gpu and site.is_narrow and site.example_rows is None
     # Passes over the output: the sums, and what the backward pass no longer reads and writes.
-    passes = 4 + 2 * site.is_one_call(machine) + site.has_residual
+    passes = 4 + site.has_residual
+    if site.is_one_call(machine) and not is_bare:
+        passes += 2
     if site.activation is None:
         passes += 2 - site.has_residual
-    # Passes over the input: two to centre it, one for its covariance, and six for the gradient.
-    per_row = site.output.dtype.itemsize * (passes * outputs - 9 * inputs)
+    elif site.activation == RELU and machine.is_gpu:
+        passes -= 1  # Its gates are read from the output.
+    # Passes over the input: two to centre it, one for its covariance, and six for the gradient,
+    # whose two terms take four more if the product cannot add them.
+    input_passes = 13 if is_bare else 9
+    per_row = site.output.dtype.itemsize * (passes * outputs - input_passes * inputs)
     is_innermost = machine.has_channels_innermost(site.output.dtype, site.output.ndim)
     if machine.capability and not is_innermost and isinstance(site.example_rows, int):
         # Each example's share of two matrices is written and read, in float32.

@@ -4,6 +4,7 @@ For `y = x W`, let `m` be the mean of `x` and `S` its covariance. The mean of `y
 variance is the diagonal of `Wᵀ S W`. So the norm can be folded into `W` before `y` exists.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,17 +14,18 @@ from jax import Array, lax
 
 from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._core import meshes
+from jbn._core.device_count import with_known_devices
 from jbn._core.moments import Moments
 from jbn._core.norm import Inputs, Plan, coefficients_for
 from jbn._core.recompute import worth_keeping
 from jbn._core.rules import varying_alike, varying_together
 from jbn._core.state import State
-from jbn._core.summary import Summary
+from jbn._core.summary import MOST_IN_A_TABLE, Summary, on_every_device
 from jbn._core.tangents import with_rule
 from jbn._kernels import machines
 from jbn._kernels.anchor import sample
 from jbn._kernels.kernel import Kernel
-from jbn._kernels.layout import Layout, trusted
+from jbn._kernels.layout import Layout, in_groups, trusted
 
 _HIGHEST = lax.Precision.HIGHEST
 # A GPU's matrix units round their running sums towards 0, so long ones drift. Blocks bound that.
@@ -42,6 +44,7 @@ class _Form(NamedTuple):
     layout: Layout
     dtype: Any
     as_convolution: bool
+    is_card_named: bool
 
     def product(self, x: Array, matrix: Array) -> Array:
         if not self.as_convolution:
@@ -64,12 +67,16 @@ def scaled_product(
     # Only a GPU's convolutions move the channels.
     if not as_convolution or not machines.current().is_gpu:
         layout = layout._replace(is_row_major=True)
-    form = _Form(plan.output.kernel, layout, dtype, as_convolution)
+    form = _Form(
+        kernel=plan.output.kernel,
+        layout=layout,
+        dtype=dtype,
+        as_convolution=as_convolution,
+        is_card_named=machines.is_named(),
+    )
     x, matrix = varying_alike(x, matrix.astype(dtype))
-    anchor = worth_keeping(_anchor(form, lax.stop_gradient(x)))
-    # The product reads the centred values too, so that it and the shift are small when rounded.
-    x, mean, covariance = _moments_with_rule(form, _as_read(x - anchor.astype(x.dtype)))
-    mean, covariance = worth_keeping((mean.reshape(-1, 1), covariance))
+    x, anchor, mean, covariance = _moments_with_rule(form, x)
+    anchor, mean = lax.stop_gradient(anchor), mean.reshape(-1, 1)
 
     removed = (anchor.reshape(-1, 1) * matrix).sum(0) + (0 if bias is None else bias.astype(dtype))
     fixed = lax.stop_gradient(removed)
@@ -88,32 +95,41 @@ def scaled_product(
     gain, shift = varying_together(line.gain, line.shift + (removed - line.anchor) * line.gain, x)
     scaled = matrix * gain[None]
     # The shift must cancel the mean that the rounded kernel gives.
-    shift = shift + lax.stop_gradient((mean * (scaled - _rounded(scaled, x.dtype))).sum(0))
+    shift = shift + lax.stop_gradient((mean * (scaled - _rounded(form, scaled, x.dtype))).sum(0))
     x = make_varying(x, varying_axes(scaled))
     return _product_with_rule(form, x, scaled), shift, state, batch
 
 
-def _rounded(value: Array, dtype: Any) -> Array:
-    """The nearest numbers that a product in `dtype` reads. XLA would drop a cast there and back."""
-    return lax.reduce_precision(value, 8, min(jnp.finfo(dtype).nmant, _TF32_BITS))
+def _rounded(form: _Form, value: Array, dtype: Any) -> Array:
+    """Returns the nearest numbers that a product in `dtype` reads.
+
+    XLA would drop a cast there and back.
+    """
+    bits = min(jnp.finfo(dtype).nmant, _TF32_BITS)
+    rounded = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=bits)
+    if dtype != jnp.float32 or form.is_card_named:
+        return rounded(value)
+    # A program for the default card may yet be run on a CPU, which keeps all the bits.
+    return lax.platform_dependent(value, cuda=rounded, default=lambda value: value)
 
 
-@jax.custom_jvp
-def _as_read(x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_read(form: _Form, x: Array) -> Array:
     """Rounds float32 to TF32, so that every sum and product reads the same numbers."""
-    return _rounded(x, x.dtype) if x.dtype == jnp.float32 else x
+    return _rounded(form, x, x.dtype) if x.dtype == jnp.float32 else x
 
 
-_as_read.defjvps(lambda tangent, *_: tangent)
+_as_read.defjvp(lambda form, primals, tangents: (_as_read(form, *primals), *tangents))
 
 
-def _anchor(form: _Form, x: Array) -> Array:
-    """For each channel, a number of the dtype of `x` near its mean, or 0 if that is near enough."""
-    values, axes = sample(x, form.layout, merges=form.layout.is_row_major)
-    mean, square = ((values.astype(form.dtype) ** power).mean(axes) for power in (1, 2))
-    is_far = mean**2 > _FAR**2 * (square - mean**2)
-    anchor = jnp.where(is_far, _rounded(mean, x.dtype), 0)
-    return lax.optimization_barrier(anchor.reshape(form.layout.vector_shape(x.shape)))
+def _anchor(form: _Form, mean: Array, var: Array, dtype: Any) -> Array:
+    """Returns for each channel a number of `dtype` near its mean, or 0 if that is near enough."""
+    anchor = jnp.where(mean**2 > _FAR**2 * var, _rounded(form, mean, dtype), 0)
+    return lax.optimization_barrier(lax.stop_gradient(anchor))
+
+
+def _centred(form: _Form, x: Array, anchor: Array) -> Array:
+    return _as_read(form, x - anchor.reshape(form.layout.vector_shape(x.shape)).astype(x.dtype))
 
 
 def _in_blocks(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:
@@ -156,28 +172,63 @@ def _outer_sum(form: _Form, a: Array, b: Array, in_blocks: bool = False) -> Arra
     return merged(a, b) if form.layout.is_row_major else over((0,), a, b)
 
 
-def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array]:
-    """`x` again, its mean and its covariance.
+def _of_one_device(form: _Form, x: Array) -> tuple[Array, Array, Array]:
+    """Returns an anchor from a sample of `x`, and the mean and covariance of `x - anchor`."""
+    values, axes = sample(x, form.layout, merges=form.layout.is_row_major)
+    mean, square = ((values.astype(form.dtype) ** power).mean(axes) for power in (1, 2))
+    anchor = _anchor(form, mean, square - mean**2, x.dtype)
+    x, count = _centred(form, x, anchor), jnp.asarray(form.layout.count(x.shape), form.dtype)
+    mean = form.kernel.totals([x.astype(form.dtype)], form.layout)[0].ravel() / count
+    return anchor, mean, _outer_sum(form, x, x, in_blocks=True) / count - jnp.outer(mean, mean)
 
-    `x` passes through, so that its two gradients can be added inside one convolution.
+
+def _of_all_devices(form: _Form, layout: Layout, x: Array) -> tuple[Array, Array, Array]:
+    """Does what `_of_one_device` does, in one all-reduce if a few devices split the batch.
+
+    Each device centres its part about an anchor of its own. That costs two more passes over `x`,
+    since the product needs it centred about one anchor for all.
     """
-    count = jnp.asarray(form.layout.count(x.shape), form.dtype)
-    mean = form.kernel.total(x.astype(form.dtype), form.layout) / count
-    return x, mean, _outer_sum(form, x, x, in_blocks=True) / count - jnp.outer(mean, mean)
+    devices = layout.shards[0]
+    if not 1 < devices <= MOST_IN_A_TABLE:
+        return _of_one_device(form._replace(layout=layout), x)
+    of_part = form._replace(layout=layout._replace(shards=(1, *layout.shards[1:])))
+    parts = in_groups(x, x.shape[0] // devices)
+    anchors, means, covariances = jax.vmap(functools.partial(_of_one_device, of_part))(parts)
+    within = covariances.mean(0)
+    anchors, means = on_every_device(anchors, means)
+    # Relative to one of the anchors, a large mean keeps its precision.
+    offsets = anchors - anchors[:1] + means
+    offset = offsets.mean(0)
+    apart = offsets - offset[None]
+    covariance = within + (apart[:, :, None] * apart[:, None, :]).mean(0)
+    anchor = _anchor(form, anchors[0] + offset, jnp.diagonal(covariance), x.dtype)
+    return anchor, anchors[0] - anchor + offset, covariance
+
+
+def _moments(form: _Form, x: Array) -> tuple[Array, Array, Array, Array]:
+    """Returns `x - anchor`, the anchor, and the mean and covariance of that difference.
+
+    The product reads the centred values too, so that it and the shift are small when rounded. They
+    come from here so that the two gradients of `x` can be added inside one convolution.
+    """
+    statistics = with_known_devices(functools.partial(_of_all_devices, form), form.layout, x)
+    anchor, mean, covariance = worth_keeping(statistics)
+    return _centred(form, x, anchor), anchor, mean, covariance
 
 
 def _moments_forward(form: _Form, x: Array) -> tuple[Any, tuple[Array, Array]]:
-    results = _moments(form, x)
-    return results, (x, worth_keeping(results[1]))
+    centred, _, mean, _ = results = _moments(form, x)
+    return results, (centred, mean)
 
 
 def _moments_backward(form: _Form, saved: Any, cotangents: Any) -> tuple[Array]:
-    (x, mean), (dx, d_mean, d_covariance) = saved, cotangents
+    (x, mean), (dx, _, d_mean, d_covariance) = saved, cotangents
     count = jnp.asarray(form.layout.count(x.shape), mean.dtype)
     slope = (d_covariance + d_covariance.T) / count
-    shift = d_mean / count - (mean.reshape(-1, 1) * slope).sum(0).reshape(mean.shape)
+    shift = d_mean / count - (mean.reshape(-1, 1) * slope).sum(0)
+    shift = shift.reshape(form.layout.vector_shape(x.shape))
     # Collinear channels magnify the slope's rounding, so what that leaves out is applied too.
-    high, level = _rounded(slope, x.dtype), _rounded(shift, x.dtype)
+    high, level = _rounded(form, slope, x.dtype), _rounded(form, shift, x.dtype)
     for part, vector in ((high, level), (slope - high, shift - level)):
         dx = form.kernel.finish_product(form.product(x, part.astype(x.dtype)), vector, dx, False)
     return (dx,)
@@ -192,7 +243,7 @@ def _product(form: _Form, x: Array, matrix: Array) -> Array:
     The matrix's gradient is not rounded to that dtype, since the mean's share is still to be
     subtracted from it, and may be nearly all of it.
     """
-    return form.product(x, _as_read(matrix.astype(x.dtype)))
+    return form.product(x, _as_read(form, matrix.astype(x.dtype)))
 
 
 def _product_backward(form: _Form, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ The mean of any one part in `k` of the values keeps that factor at or below `k`,
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,49 +14,79 @@ from jax.typing import DTypeLike
 
 from jbn._kernels.layout import Layout, Run, in_segments, longest_run
 
-_ONE_IN = 64
+ONE_IN = 64
 _FEWEST_SAMPLES = 64
+_FEWEST_IN_A_BOX = 16
 
 
-def counted(mask: Array, shape: tuple[Any, ...], layout: Layout, dtype: DTypeLike) -> Array:
-    """The number of unmasked values behind each statistic, without broadcasting the mask."""
-    repeats = math.prod(shape[axis] for axis in layout.axes if mask.shape[axis] == 1)
-    return mask.astype(dtype).sum(layout.axes, keepdims=True) * jnp.asarray(repeats, dtype)
+class Anchor(NamedTuple):
+    """A value near each channel's mean, which is `total / divisor`.
+
+    Attributes:
+        count: The number of counted values in each channel, sampled or not.
+        divisor: A power of two, so that dividing by it is exact.
+    """
+
+    total: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    divisor: int = 1
+
+    @property
+    def value(self) -> Array:
+        """The anchor itself."""
+        return self.total if self.divisor == 1 else self.total * (1 / self.divisor)
+
+    def subtracted_from(self, x: Array) -> Array:
+        """Returns exactly `x - value`, in a form that spends no kernel on computing `value`."""
+        if self.divisor == 1:
+            return x - self.total
+        return (x * self.divisor - self.total) * (1 / self.divisor)
 
 
-def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
-    """The mean of every counted value, and 0 where there is none."""
-    x = x.astype(dtype)
+def settled(estimate: Array) -> Array:
+    """Returns a finite anchor that is the same number wherever it is used.
+
+    Compilers contract `x - total * (1 / n)` to a fused multiply-add in some kernels and not in
+    others, and these then disagree by the rounding of a large mean. A select in between stops that.
+    """
+    estimate = lax.stop_gradient(estimate)
+    return jnp.where(jnp.isfinite(estimate), estimate, 0)
+
+
+def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Anchor:
+    """Returns the mean of every counted value, and 0 where there is none."""
+    real = jnp.finfo(dtype).dtype
     if mask is None:
-        count = jnp.asarray(layout.count(x.shape), dtype)
+        weight, count = jnp.ones((), real), jnp.asarray(layout.count(x.shape), real)
     else:
-        x, count = jnp.where(mask, x, 0), counted(mask, x.shape, layout, dtype)
-    return x.sum(layout.axes, keepdims=True) / jnp.where(count == 0, 1, count)
+        repeats = math.prod(x.shape[axis] for axis in layout.axes if mask.shape[axis] == 1)
+        weight = mask.astype(real)
+        count = weight.sum(layout.axes, keepdims=True) * jnp.asarray(repeats, real)
+    return Anchor(_weighted_mean(x.astype(dtype), weight, count, layout.axes), count)
+
+
+def _weighted_mean(values: Array, weight: Array, count: Array, axes: tuple[int, ...]) -> Array:
+    """Divides in front of the sum, so that the mean needs no further kernel and no `settled`."""
+    share = (weight / jnp.maximum(count, 1)).astype(values.dtype)
+    return jnp.where(weight == 0, 0, share * values).sum(axes, keepdims=True)
 
 
 def sampled_mean(
     x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike, merges: bool = True
-) -> Array:
-    """The mean of about one value in 64, which saves most of a pass over `x`."""
+) -> Anchor:
+    """Returns the mean of about one value in 64, which saves most of a pass over `x`."""
     run = longest_run(x.shape, layout, merges)
     if run is None or x.size == 0:
         return full_mean(x, mask, layout, dtype)
-    if mask is None:
-        taken, axes = sample(x, layout, merges)
-        return taken.astype(dtype).mean(axes).reshape(layout.vector_shape(x.shape))
-    sizes = [x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape)]
-    mask, axes = run.cut(jnp.broadcast_to(mask, sizes)), run.reduced_axes(layout)
-    index, weight = _first_counted(mask, run.row_axis, _one_in(x, layout, run))
-    taken = jnp.take_along_axis(run.cut(x), index, run.row_axis, mode="promise_in_bounds")
-    weight = weight.astype(dtype)
-    total = weight.sum(axes)
-    mean = jnp.where(weight == 0, 0, weight * taken.astype(dtype)).sum(axes)
-    mean /= jnp.where(total == 0, 1, total)
-    return mean.reshape(layout.vector_shape(x.shape))
+    if mask is not None:
+        return _masked_mean(x, mask, layout, dtype, run)
+    taken, axes = sample(x, layout, merges)
+    mean = taken.astype(dtype).mean(axes).reshape(layout.vector_shape(x.shape))
+    return Anchor(settled(mean), jnp.asarray(layout.count(x.shape), dtype))
 
 
 def sample(x: Array, layout: Layout, merges: bool = True) -> tuple[Array, tuple[int, ...]]:
-    """About one value in 64 of each channel, and the axes that they lie along."""
+    """Returns about one value in 64 of each channel, and the axes that they lie along."""
     run = longest_run(x.shape, layout, merges)
     if run is None:
         return x, layout.axes
@@ -68,18 +98,50 @@ def sample(x: Array, layout: Layout, merges: bool = True) -> tuple[Array, tuple[
     return rows, run.reduced_axes(layout)
 
 
+def summed_box(x: Array, layout: Layout, dtype: DTypeLike) -> Anchor | None:
+    """Returns the sum of a box in the middle of `x`, whose sides are powers of two.
+
+    That takes one kernel on a GPU, where a mean takes two: XLA fuses the division neither into the
+    sum nor into a pass over the tensor. Returns None if no such box has one value in 64, or if it
+    could lie across devices.
+    """
+    count = layout.count(x.shape)
+    if not isinstance(count, int) or count == 0 or any(layout.shards[a] > 1 for a in layout.axes):
+        return None
+    wanted, size = max(count / ONE_IN, min(count, _FEWEST_IN_A_BOX)), 1
+    for axis in reversed(layout.axes):
+        side = 1
+        while size * side < wanted and 2 * side <= x.shape[axis]:
+            side *= 2
+        first = (x.shape[axis] - side) // 2
+        x = lax.slice_in_dim(x, first, first + side, axis=axis)
+        size *= side
+    if size * ONE_IN < count:
+        return None
+    total = x.astype(dtype).sum(layout.axes, keepdims=True)
+    return Anchor(total, jnp.asarray(count, dtype), divisor=size)
+
+
 def _one_in(x: Array, layout: Layout, run: Run) -> int:
     count = layout.count(x.shape)
-    one_in = min(count // _FEWEST_SAMPLES, _ONE_IN) if isinstance(count, int) else _ONE_IN
+    one_in = min(count // _FEWEST_SAMPLES, ONE_IN) if isinstance(count, int) else ONE_IN
     return max(min(one_in, run.length), 1)
 
 
-def _first_counted(mask: Array, axis: int, segment: int) -> tuple[Array, Array]:
-    """For each segment along `axis`: its first counted row, and how many rows it counts.
+def _masked_mean(x: Array, mask: Array, layout: Layout, dtype: DTypeLike, run: Run) -> Anchor:
+    """Takes the first counted row of each segment, weighted by the rows that the segment counts.
 
     Fixed positions would not do under a mask, since all of them may be padding.
     """
-    mask = in_segments(mask, axis, segment)
+    sizes = tuple(x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape))
+    axis, axes, segment = run.row_axis, run.reduced_axes(layout), _one_in(x, layout, run)
+    mask = in_segments(run.cut(jnp.broadcast_to(mask, sizes)), axis, segment)
     within = lax.argmax(mask, axis + 1, jnp.int32)
-    starts = segment * lax.broadcasted_iota(jnp.int32, within.shape, axis)
-    return starts + within, mask.sum(axis + 1, dtype=jnp.int32)
+    index = segment * lax.broadcasted_iota(jnp.int32, within.shape, axis) + within
+    taken = jnp.take_along_axis(run.cut(x), index, axis, mode="promise_in_bounds")
+    weight = mask.sum(axis + 1, dtype=jnp.int32).astype(dtype)
+    count = weight.sum(axes, keepdims=True)
+    mean = _weighted_mean(taken.astype(dtype), weight, count, axes)
+    return Anchor(
+        mean.reshape(layout.vector_shape(x.shape)), count.reshape(layout.vector_shape(sizes))
+    )

@@ -12,41 +12,42 @@ import operator
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jbn._kernels import anchor, gpu_rows, portable
+from jbn._kernels import gpu_rows, portable
+from jbn._kernels.anchor import Anchor
 from jbn._kernels.layout import Layout, Shape, trusted
 
-# The partial sums of fewer values cost more traffic than two stages save.
+# The partial sums of fewer values cost traffic that shows.
 _FEWEST_SUMMED = 48
+# Those of fewer still cost more than the terms that XLA stores without a first stage.
+_FEWEST_WORTH_A_STAGE = 8
 
 
-def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
-    if layout.is_row_major:
-        return gpu_rows.KERNEL.anchor(x, mask, layout, dtype)
-    mean = anchor.sampled_mean(x, mask, trusted(layout), dtype, merges=False)
-    return lax.optimization_barrier(mean)
+def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Anchor:
+    return gpu_rows.anchor(x, mask, layout, dtype, merges=layout.is_row_major)
 
 
 def _first_stage(shape: Shape, layout: Layout) -> list[int]:
     """The axes of one example to sum first: the leading ones, if those hold few enough values."""
     # A split batch is the likely use of a mesh. A first stage across devices is right, but slow.
     whole = [a for a in layout.axes if layout.shards[a] == 1 or layout.shards[0] > 1]
-    axes = [a for a in whole if a and isinstance(shape[a], int)]
+    axes = [a for a in whole if a > layout.batch_axis and isinstance(shape[a], int)]
     counts = itertools.accumulate((shape[axis] for axis in axes), operator.mul)
     leading = [axis for axis, n in zip(axes, counts, strict=True) if n <= gpu_rows.MOST_ROWS]
     is_innermost = len(shape) - 1 in axes  # XLA reduces that axis well by itself.
     for chosen in (axes,) if is_innermost else (leading, axes[-2:], axes):
         if math.prod(shape[axis] for axis in chosen) >= _FEWEST_SUMMED:
             return chosen
-    return []
+    return axes if math.prod(shape[axis] for axis in axes) >= _FEWEST_WORTH_A_STAGE else []
 
 
-def _total(term: Array, layout: Layout) -> Array:
+def _totals(terms: list[Array], layout: Layout) -> list[Array]:
     if layout.is_row_major:
-        return gpu_rows.KERNEL.total(term, layout)
-    if first := _first_stage(term.shape, trusted(layout)):
-        # Without the barrier, XLA merges the two stages into one long reduction.
-        term = lax.optimization_barrier(term.sum(first, keepdims=True))
-    return portable.KERNEL.total(term, layout)
+        return gpu_rows.KERNEL.totals(terms, layout)
+    first = _first_stage(terms[0].shape, trusted(layout))
+    if not first:
+        return gpu_rows.in_one_stage(terms, layout)
+    partials = [term.sum(first, keepdims=True) for term in terms]
+    return gpu_rows.finish_sums(partials, layout.axes)
 
 
 def _save_gates(y: Array, gates: list[Array], layout: Layout) -> tuple[Array, list[Array]]:
@@ -64,5 +65,5 @@ def _load_gates(
 
 
 KERNEL = gpu_rows.KERNEL._replace(
-    anchor=_anchor, total=_total, save_gates=_save_gates, load_gates=_load_gates
+    anchor=_anchor, totals=_totals, save_gates=_save_gates, load_gates=_load_gates
 )

@@ -1,60 +1,115 @@
 """The form for XLA:GPU where channels are innermost: sums in blocks of rows, and 1-bit gates."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jbn._kernels import portable
 from jbn._kernels.activations import RELU
-from jbn._kernels.anchor import sampled_mean
+from jbn._kernels.anchor import ONE_IN, Anchor, full_mean, sampled_mean, summed_box
 from jbn._kernels.kernel import Kernel
 from jbn._kernels.layout import Layout, Shape, in_segments, longest_run, trusted
+from jbn._kernels.sums import sum_each
 
-# XLA splits a longer reduction again, and then no longer fuses its operands into it.
+# Except in a very large tensor, XLA does not fuse the operands of a longer reduction into it.
 MOST_ROWS = 448
 # The partial sums of shorter blocks cost more traffic than blocking saves.
 _FEWEST_ROWS = 32
 # With fewer partial sums to compute side by side, XLA stores relu's mask in a pass of its own.
 _FEWEST_PARTIALS = 2**16
+# XLA cuts a sum of more rows into two kernels.
+_MOST_IN_ONE_KERNEL = 4096
+# With more parts, pooling them takes the kernels that they save.
+_MOST_PARTS = 8
+# A tensor of fewer values stays in a cache, so its time is that of its launches.
+_SMALL = 2**20
+# XLA fuses a sum of so few rows with the steps around it, even in a small tensor.
+_MOST_IN_A_LOOP = 31
 
 
-def _anchor(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) -> Array:
-    return lax.optimization_barrier(sampled_mean(x, mask, trusted(layout), dtype))
+def _parts(shape: Shape, mask: Array | None, layout: Layout) -> int:
+    """Cuts a large batch into the fewest parts whose samples XLA sums in one kernel."""
+    shards, count = layout.shards[0], layout.count(shape)
+    # XLA would store a masked sample whose sum it need not cut.
+    if mask is not None or not isinstance(count, int):
+        return shards
+    choices = (n for n in range(shards, _MOST_PARTS + 1, shards) if shape[0] % n == 0)
+    return next((n for n in choices if count <= n * ONE_IN * _MOST_IN_ONE_KERNEL), shards)
 
 
-def _block_rows(length: int, size: object) -> int:
-    """The longest block that leaves enough partial sums. It divides `length` where one can."""
-    most = size // _FEWEST_PARTIALS if isinstance(size, int) else MOST_ROWS
-    most = min(max(most, 2 * _FEWEST_ROWS), MOST_ROWS)
+def anchor(
+    x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike, merges: bool = True
+) -> Anchor:
+    """Returns an anchor that is computed once, in as few kernels as the mask and shards allow."""
+    layout = trusted(layout)
+    if mask is None:
+        found = summed_box(x, layout, dtype) or sampled_mean(x, None, layout, dtype, merges)
+    elif is_small(x):  # Finding the counted values to sample would take longer than a pass.
+        found = full_mean(x, mask, layout, dtype)
+    else:
+        found = sampled_mean(x, mask, layout, dtype, merges)
+    return found._replace(total=lax.optimization_barrier(found.total))
+
+
+def is_small(x: Array) -> bool:
+    """Whether the number of kernels matters more for this tensor than the bytes that they move."""
+    return isinstance(x.size, int) and x.size < _SMALL
+
+
+def _block_rows(length: int, count: Any, size: Any) -> int:
+    """Returns the longest block that leaves enough partial sums, and divides `length` if it can."""
+    most = MOST_ROWS
+    if isinstance(size, int):
+        if count > MOST_ROWS * _MOST_IN_ONE_KERNEL:  # Or the second stage would take two kernels.
+            most *= 2
+        most = min(max(size // _FEWEST_PARTIALS, 2 * _FEWEST_ROWS), most)
     even = math.ceil(length / math.ceil(length / most))
     return next((n for n in range(most, most // 2, -1) if length % n == 0), even)
 
 
-def _splits_well(term: Array, layout: Layout) -> bool:
-    """Whether XLA's cut of a reduction, into about sqrt(count) parts, leaves enough of them."""
-    count = layout.count(term.shape)
-    return isinstance(term.size, int) and term.size >= _FEWEST_PARTIALS * math.sqrt(count)
+def _short_block_rows(length: int, runs: int) -> int | None:
+    """Returns a block for a small tensor, so that the second stage needs no kernel of its own."""
+    choices = range(_FEWEST_ROWS // 2, 2 * _FEWEST_ROWS)
+    fitting = [n for n in choices if runs * math.ceil(length / n) <= _MOST_IN_A_LOOP]
+    return min(fitting, key=lambda n: (n > _MOST_IN_A_LOOP, length % n != 0, n), default=None)
 
 
-def _total(term: Array, layout: Layout) -> Array:
-    run = longest_run(term.shape, trusted(layout))
+def _totals(terms: list[Array], layout: Layout) -> list[Array]:
+    like = terms[0]
+    run = longest_run(like.shape, trusted(layout))
     # XLA reduces the innermost axis well by itself.
-    if run is None or run.length < _FEWEST_ROWS or run.stop == term.ndim:
-        return portable.KERNEL.total(term, layout)
-    rows = _block_rows(run.length, term.size)
-    # Uneven blocks need padding, which XLA:CPU stores. Do without where XLA's own cut serves.
-    if run.length % rows and _splits_well(term, layout):
-        return portable.KERNEL.total(term, layout)
-    blocks = in_segments(run.cut(term), run.row_axis, rows)
-    # Without the barrier, XLA merges the two stages into one long reduction.
-    partial = lax.optimization_barrier(blocks.sum(run.row_axis + 1))
-    return partial.sum(run.reduced_axes(layout)).reshape(layout.vector_shape(term.shape))
+    if run is None or run.length < _FEWEST_ROWS + is_small(like) or run.stop == like.ndim:
+        return in_one_stage(terms, layout)
+    count = layout.count(like.shape)
+    rows = _short_block_rows(run.length, count // run.length) if is_small(like) else None
+    rows = rows or _block_rows(run.length, count, like.size)
+    blocks = [in_segments(run.cut(term), run.row_axis, rows) for term in terms]
+    partials = [block.sum(run.row_axis + 1) for block in blocks]
+    sums = finish_sums(partials, run.reduced_axes(layout))
+    return [total.reshape(layout.vector_shape(like.shape)) for total in sums]
+
+
+def in_one_stage(terms: list[Array], layout: Layout) -> list[Array]:
+    """Sums the terms as they are. Summing them in one kernel reads their tensors once for each."""
+    return (
+        sum_each(terms, layout.axes)
+        if is_small(terms[0])
+        else portable.KERNEL.totals(terms, layout)
+    )
+
+
+def finish_sums(partials: list[Array], axes: tuple[int, ...]) -> list[Array]:
+    """Sums the results of a first stage over `axes`, all in one kernel."""
+    # Without the barriers, XLA merges the two stages into one long reduction.
+    return sum_each([lax.optimization_barrier(partial) for partial in partials], axes)
 
 
 def _bit_values(rank: int) -> Array:
-    return 1 << lax.broadcasted_iota(jnp.uint8, (1,) * rank + (8,), rank)
+    return jnp.asarray(np.uint8(1) << np.arange(8, dtype=np.uint8).reshape((1,) * rank + (8,)))
 
 
 def _packed(gate: Array, layout: Layout) -> Array:
@@ -96,8 +151,9 @@ def _finish_product(product: Array, shift: Array, residual: Array | None, relu: 
 
 
 KERNEL = Kernel(
-    anchor=_anchor,
-    total=_total,
+    parts=_parts,
+    anchor=anchor,
+    totals=_totals,
     fence=lax.optimization_barrier,
     store=lax.optimization_barrier,
     reuse=lambda stored, recomputed: recomputed,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jax import Array
 
+from jbn._kernels.anchor import Anchor
 from jbn._kernels.layout import Layout, Shape
 
 Vectors = TypeVar("Vectors")
@@ -14,9 +15,11 @@ class Kernel(NamedTuple):
     """The steps of batch norm whose best form depends on the hardware.
 
     Attributes:
+        parts: `(shape, mask, layout)`. The number of equal parts of the batch that each get an
+            anchor. It is a multiple of the number of devices that may split the batch.
         anchor: `(x, mask, layout, dtype)`. A value near each channel's mean. Deviations are summed
             about it, so that a large mean cannot cancel the variance.
-        total: `(term, layout)`. Sums over the reduced axes and keeps them with size 1.
+        totals: `(terms, layout)`. Sums each term over the reduced axes, and keeps them with size 1.
         fence: `(vectors)`. The identity on a tree of per-channel vectors. Each result is computed
             once, and the compiler cannot tell that two of them are equal.
         store: `(tensors)`. The identity on a tree of tensors that should not be recomputed.
@@ -31,8 +34,9 @@ class Kernel(NamedTuple):
         custom_vjp: Whether the gradient rules of `jbn._core.rules` are used.
     """
 
-    anchor: Callable[[Array, Array | None, Layout, Any], Array]
-    total: Callable[[Array, Layout], Array]
+    parts: Callable[[Shape, Array | None, Layout], int]
+    anchor: Callable[[Array, Array | None, Layout, Any], Anchor]
+    totals: Callable[[list[Array], Layout], list[Array]]
     fence: Callable[[Any], Any]
     store: Callable[[Any], Any]
     reuse: Callable[[Array, Array], Array]

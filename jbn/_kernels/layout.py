@@ -20,12 +20,14 @@ class Layout(NamedTuple):
         shards: For each axis, a multiple of the number of pieces that devices hold it in.
         guessed: No mesh was visible, so `shards` comes from the number of devices alone.
         is_row_major: XLA is known to keep the tensor's axes in their order in memory.
+        batch_axis: The axis of the examples. An axis in front of it numbers groups of them.
     """
 
     axes: tuple[int, ...]
     shards: tuple[int, ...]
     guessed: bool
     is_row_major: bool
+    batch_axis: int = 0
 
     def vector_shape(self, shape: Shape) -> Shape:
         """The shape of one statistic, ready to broadcast against the tensor."""
@@ -35,12 +37,32 @@ class Layout(NamedTuple):
         """The number of values behind each statistic."""
         return math.prod(shape[axis] for axis in self.axes)
 
+    def in_groups(self, groups: Any) -> "Layout":
+        """Returns the layout after `in_groups`, with statistics for each group."""
+        shards = self.shards[0]
+        within = shards // math.gcd(groups, shards) if isinstance(groups, int) else 1
+        return self._replace(
+            axes=tuple(axis + 1 for axis in self.axes),
+            shards=(shards // within, within, *self.shards[1:]),
+            batch_axis=1,
+        )
+
+
+def in_groups(value: Array | None, size: int) -> Any:
+    """Splits axis 0 into groups and their `size` examples. An axis of size 1 still broadcasts."""
+    if value is None:
+        return None
+    if value.shape[0] == 1:
+        return value[None]
+    return value.reshape(value.shape[0] // size, size, *value.shape[1:])
+
 
 def trusted(layout: Layout) -> Layout:
     """Without a visible mesh, allow for a sharded batch only: more caution costs a GPU a pass."""
     if not layout.guessed:
         return layout
-    return layout._replace(shards=layout.shards[:1] + (1,) * (len(layout.shards) - 1))
+    of_batch = layout.shards[: layout.batch_axis + 1]
+    return layout._replace(shards=of_batch + (1,) * (len(layout.shards) - len(of_batch)))
 
 
 class Run(NamedTuple):
@@ -73,7 +95,7 @@ def longest_run(shape: Shape, layout: Layout, merges: bool = True) -> Run | None
     for last in reversed(layout.axes):
         start, length = last + 1, 1
         while start - 1 in layout.axes and isinstance(shape[start - 1], int):
-            if start == 1 and length >= _LONG_RUN:
+            if start == layout.batch_axis + 1 and length >= _LONG_RUN:
                 break
             start -= 1
             length *= shape[start] // layout.shards[start]

@@ -13,8 +13,8 @@ from jbn._kernels.kernel import Kernel, Vectors
 from jbn._kernels.layout import Layout, Shape
 
 
-def _total(term: Array, layout: Layout) -> Array:
-    return term.sum(layout.axes, keepdims=True)
+def _totals(terms: list[Array], layout: Layout) -> list[Array]:
+    return [term.sum(layout.axes, keepdims=True) for term in terms]
 
 
 def _fence(vectors: Vectors) -> Vectors:
@@ -47,8 +47,9 @@ def _finish_product(product: Array, shift: Array, residual: Array | None, relu: 
 
 
 KERNEL = Kernel(
+    parts=lambda shape, mask, layout: layout.shards[0],
     anchor=sampled_mean,
-    total=_total,
+    totals=_totals,
     fence=_fence,
     store=lambda tensors: tensors,
     # XLA:CPU cannot fuse a select into a sum, so it has stored that operand anyway.
