@@ -15,6 +15,13 @@ from jbn._kernels.table import IMPLEMENTATIONS
 
 NAMED = list(IMPLEMENTATIONS)
 EVERY = [*NAMED, None]
+CARDS = ["t4", "l4", "a100", "h100"]
+COLLECTIVES = ["all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"]
+
+
+def compiling_for(card):
+    """`jbn.compiling_for`, or for None the default device."""
+    return jbn.compiling_for(card) if card else contextlib.nullcontext()
 
 
 def thinned(chosen, values):

@@ -37,8 +37,13 @@ class Block(NamedTuple):
     shape: tuple[int, ...] = (8, 32, 32, 16)
 
     def large_enough(self) -> "Block":
-        """Returns the block with so many rows that statistics from its input pay on this machine."""
-        return self._replace(shape=(48, 64, 64, 16)) if machines.current().is_gpu else self
+        """Returns the block with rows enough for statistics from its input to pay here."""
+        machine = machines.current()
+        if not machine.is_gpu:
+            return self
+        # The faster the card, the more bytes it takes to pay for the added launches.
+        batch = max(math.ceil(48 * machine.bandwidth / machines.H100.bandwidth), 8)
+        return self._replace(shape=(batch, 64, 64, 16))
 
     @property
     def allows_tf32(self) -> bool:

@@ -5,6 +5,7 @@ for one device of several, and only lowering tells the two apart.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,48 +19,61 @@ from jbn._kernels.layout import Layout
 
 _Result = TypeVar("_Result")
 _Compute = Callable[..., list[Array]]
+"""Takes the number of devices, and then the arrays."""
 
 
-def with_known_devices(function: Callable[..., _Result], layout: Layout, *args: Any) -> _Result:
-    """Returns `function(layout, *args)`, with a layout of no shards if the program has one device.
+def with_known_devices(
+    function: Callable[..., _Result], layout: Layout, x: Array, *others: Any
+) -> _Result:
+    """Returns `function(layout, x, *others)`, with a guessed layout corrected while lowering.
 
-    The function must give the same results for both layouts, up to rounding.
+    The function must give the same results for every layout, up to rounding.
     """
-    if not layout.guessed or max(layout.shards) == 1:
-        return function(layout, *args)
-    whole = layout._replace(shards=(1,) * len(layout.shards))
-    arrays, tree = jax.tree.flatten(args)
-    traced, shapes = jax.make_jaxpr(functools.partial(function, whole), return_shape=True)(*args)
+    if not layout.guessed or max(layout.shards, default=1) == 1:
+        return function(layout, x, *others)
+    arrays, tree = jax.tree.flatten((x, *others))
+    batch = x.shape[0]
 
-    def compute(is_alone: bool, *arrays: Array) -> list[Array]:
-        return jax.tree.leaves(function(whole if is_alone else layout, *tree.unflatten(arrays)))
+    def on(devices: int, *arrays: Array) -> _Result:
+        shards = (1,) * len(layout.shards)
+        if devices > 1:
+            of_batch = math.gcd(batch, devices) if isinstance(batch, int) else 1
+            shards = (of_batch, *layout.shards[1:])
+        return function(layout._replace(shards=shards), *tree.unflatten(arrays))
 
+    def compute(devices: int, *arrays: Array) -> list[Array]:
+        return jax.tree.leaves(on(devices, *arrays))
+
+    traced, shapes = jax.make_jaxpr(functools.partial(on, 1), return_shape=True)(*arrays)
     results = _BY_DEVICES.bind(*arrays, compute=compute, types=tuple(traced.out_avals))
     return jax.tree.structure(shapes).unflatten(results)
 
 
 def _lower(ctx: Any, *operands: Any, compute: _Compute, types: object) -> Any:
     # Under `pmap`, the context has no such number, and each device runs a program of its own.
-    is_alone = getattr(ctx.module_context.axis_context, "num_devices", 1) == 1
-    return mlir.lower_fun(functools.partial(compute, is_alone))(ctx, *operands)
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return mlir.lower_fun(functools.partial(compute, devices))(ctx, *operands)
 
 
 def _batched(
     arrays: Sequence[Array], dims: Sequence[int | None], compute: _Compute, types: object
 ) -> Any:
-    def mapped(is_alone: bool, *arrays: Array) -> list[Array]:
-        return jax.vmap(functools.partial(compute, is_alone), tuple(dims))(*arrays)
+    def mapped(devices: int, *arrays: Array) -> list[Array]:
+        return jax.vmap(functools.partial(compute, devices), tuple(dims))(*arrays)
 
-    types = tuple(jax.make_jaxpr(functools.partial(mapped, True))(*arrays).out_avals)
+    types = tuple(jax.make_jaxpr(functools.partial(mapped, 1))(*arrays).out_avals)
     return _BY_DEVICES.bind(*arrays, compute=mapped, types=types), [0] * len(types)
+
+
+def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], compute: _Compute, types: object) -> Any:
+    # Only forward mode and second derivatives come here, and they make do with the guess.
+    return jvp_of_moving(functools.partial(compute, jax.device_count()), arrays, tangents)
 
 
 _BY_DEVICES = Primitive("jbn_by_devices")
 _BY_DEVICES.multiple_results = True
-_BY_DEVICES.def_impl(lambda *arrays, compute, types: compute(True, *arrays))
+_BY_DEVICES.def_impl(lambda *arrays, compute, types: compute(1, *arrays))
 _BY_DEVICES.def_abstract_eval(lambda *_, compute, types: types)
 mlir.register_lowering(_BY_DEVICES, _lower)
-ad.primitive_jvps[_BY_DEVICES] = lambda arrays, tangents, compute, types: jvp_of_moving(
-    functools.partial(compute, False), arrays, tangents
-)
+ad.primitive_jvps[_BY_DEVICES] = _jvp
 batching.primitive_batchers[_BY_DEVICES] = _batched

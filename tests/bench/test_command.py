@@ -89,7 +89,7 @@ def test_a_short_run_starts_with_one_case_of_each_kind():
 @pytest.mark.slow
 def test_every_candidate_can_be_left_out():
     every = cases.standard(2, 32, "float32")
-    names = {name for case in (every[0], every[-7]) for name in programs.functions(case, "forward")}
+    names = {name for case in (every[0], every[14]) for name in programs.functions(case, "forward")}
     assert names | {"copy", "torch", "torch-compile"} == set(bench.CANDIDATES)
 
 
@@ -146,7 +146,7 @@ def test_no_escape_code_in_a_file_is_printed(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        pytest.param(["--only", "vgg"], "matches none", marks=pytest.mark.slow),
+        pytest.param(["--only", "alexnet"], "matches none", marks=pytest.mark.slow),
         (["--json", "no/such/folder/x.json"], "Cannot write"),
         (["--plot", "x.txt"], ".png"),
         (["--load", __file__], "was not written by"),

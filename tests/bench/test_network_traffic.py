@@ -248,7 +248,8 @@ def test_eight_gpus_need_no_further_collective():
         # In a network a convolution reads the output, so it is written and its gradient is read.
         step = jax.grad(lambda *a: (_stored(mapped(*a)[0]) ** 2).sum(), (0, 1, 2))
         placed = [NamedSharding(mesh, spec) for spec in specs]
-        return jax.jit(step, in_shardings=placed).lower(*arguments).compile()
+        with jbn.compiling_for("h100"):
+            return jax.jit(step, in_shardings=placed).lower(*arguments).compile()
 
     x = jax.ShapeDtypeStruct((2048, 28, 28, 64), jnp.bfloat16)
     arguments = *jax.eval_shape(lambda: (vectors(256), jnp.ones((1, 1, 64, 256)))), x

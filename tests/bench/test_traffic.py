@@ -10,9 +10,11 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jbn
 from jbn._bench import layers, programs, targets, traffic
 from jbn._bench.layers import Layer
 from jbn._cli.main import main
+from tests.bench.common import compile_for
 from tests.support import operations, thinned
 
 pytestmark = pytest.mark.traffic
@@ -63,10 +65,12 @@ TURNS = [
 def test_a_layer_is_at_the_floor(shape, ending, dtype):
     activation, residual = ENDINGS[ending]
     slack = 1.10 if shape[1:3] == (7, 7) else 1.05
-    passes = row(Layer(shape, dtype, activation, residual)).passes
+    figures = row(Layer(shape, dtype, activation, residual))
+    passes = figures.passes
     # XLA puts the channels of a 3-D convolution first, so there a gate takes a byte, not a bit.
     gates = 3 / jnp.dtype(dtype).itemsize if len(shape) == 5 else 0.125
     assert (10 if residual else 8) <= passes <= slack * (10 + gates if residual else 8)
+    assert figures.kernels <= 9
 
 
 @pytest.mark.parametrize("activation", thinned(["relu6"], ["relu", "relu6", "silu"]))
@@ -105,7 +109,7 @@ def test_any_activation_is_at_the_floor(activation, residual):
     layer = Layer((256, 28, 28, 128), "bfloat16", residual=residual)
     function = (lambda z: z * jnp.tanh(z)) if activation == "own" else activation
     step = layers.with_backward(layers.candidates(layer._replace(activation=function))["jbn"])
-    compiled = jax.jit(step).lower(programs.abstract_argument(layer, "h100")).compile()
+    compiled = compile_for("h100", step, layers.shapes(layer))
     # With a residual, a curved activation's gradient reads it again in both passes.
     floor = 8 if not residual else 10.125 if activation == "leaky_relu" else 12
     assert sum(k.moved for k in traffic.kernels(compiled.as_text())) <= 1.05 * floor * layer.nbytes
@@ -134,9 +138,10 @@ def test_eight_gpus_gather_nothing(shape, residual):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     step = jax.jit(layers.with_backward(layers.candidates(layer)["jbn"]))
-    compiled = step.lower(jax.tree.map(place, layers.shapes(layer))).compile()
+    with jbn.compiling_for("h100"):
+        compiled = step.lower(jax.tree.map(place, layers.shapes(layer))).compile()
     assert not operations(compiled, "all-gather") and not operations(compiled, "all-to-all")
-    assert 2 <= len(operations(compiled, "all-reduce")) <= 3
+    assert len(operations(compiled, "all-reduce")) == 2
 
 
 def test_the_counter_on_programs_whose_traffic_is_known():
@@ -152,13 +157,15 @@ def test_the_counter_on_programs_whose_traffic_is_known():
     assert passes(lambda a, b: a * a + b) == 3
     assert passes(lambda a, b: a.astype(jnp.bfloat16)) == 1.5
     assert passes(lambda a, b: a[:16] + b[16:32]) == 0.75
+    assert passes(lambda a, b: jnp.maximum(a, 0)[:16].sum(0)) == 0.25 + 1 / 64
+    assert passes(lambda a, b: jnp.maximum(a, 0).sum(0)) == 1 + 1 / 64
 
 
 def test_calls_in_one_launch_move_what_they_would_alone():
     layer = Layer((256, 7, 7, 512), "bfloat16")
-    arguments = [programs.abstract_argument(layer, "h100")] * 3
+    arguments = [layers.shapes(layer)] * 3
     for name, function in programs.functions(layer, "forward+backward").items():
-        compiled = jax.jit(programs.one_after_another(function)).lower(arguments).compile()
+        compiled = compile_for("h100", programs.one_after_another(function), arguments)
         moved = sum(kernel.moved for kernel in traffic.kernels(compiled.as_text()))
         assert moved == pytest.approx(3 * row(layer, name).moved_bytes, rel=0.01)
 

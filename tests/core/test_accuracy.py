@@ -1,11 +1,17 @@
 """The one suite that every implementation in the dispatcher's table passes."""
 
+import itertools
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jbn
 from jbn._check.cases import LARGE_MEANS, OPTIONS, SHAPES, WIDE_VALUES
 from jbn._check.problems import TOLERANCE, problem
+from jbn._core import meshes
+from jbn._kernels import table
 from tests import support
 from tests.support import EVERY, NAMED, check
 
@@ -31,6 +37,48 @@ def test_the_default_implementation(case):
     check(*problem(**SHAPES[case]))
 
 
+FOR_CARDS = SHAPES | {
+    "one stage": dict(shape=(24, 5), activation="relu"),
+    "short blocks": dict(shape=(4, 9, 9, 8), activation="relu"),
+    "small maps": dict(shape=(40, 3, 3, 8), activation="silu"),
+    "small, masked": dict(shape=(4, 101, 3), mask=(4, 101, 3), activation="relu"),
+    "long blocks, masked": dict(shape=(6, 43, 43, 96), mask=(6, 43, 43, 96), activation="silu"),
+    "parts": dict(shape=(6, 211, 211, 4), activation="relu"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "dtype", "case"), support.pairwise(support.CARDS, TOLERANCE, FOR_CARDS)
+)
+def test_each_cards_form(card, dtype, case):
+    with jbn.compiling_for(card), support.precision_for(dtype):
+        check(*problem(dtype=dtype, **FOR_CARDS[case]))
+
+
+@pytest.mark.parametrize(
+    ("card", "case"),
+    support.thinned(
+        [("t4", "large mean"), ("h100", "large mean, masked"), ("h100", "large mean, many rows")],
+        list(itertools.product(support.CARDS, LARGE_MEANS)),
+    ),
+)
+def test_each_cards_form_at_a_large_mean(card, case):
+    with jbn.compiling_for(card):
+        check(*problem(**LARGE_MEANS[case]))
+
+
+@pytest.mark.parametrize("shape", [(1000, 2), (3, 50, 31, 2), (6, 211, 211, 2), (3,) * 9])
+def test_a_cards_anchor_is_the_mean_of_at_least_one_value_in_64(shape):
+    # The anchor's derivative says how much each value weighs in it.
+    with jbn.compiling_for("h100"):
+        x = jnp.zeros(shape)
+        layout = meshes.layout_of(x, tuple(range(x.ndim - 1)))._replace(shards=(1,) * x.ndim)
+        anchor = lambda x: table.select(None, x.dtype).anchor(x, None, layout, x.dtype)  # noqa: E731
+        weights = jax.jit(jax.grad(lambda x: anchor(x).value.ravel()[0]))(x)[..., 0]
+    assert weights.sum() == pytest.approx(1) and weights.max() * weights.size <= 64.001
+
+
 @pytest.mark.parametrize("implementation", NAMED)
 @pytest.mark.parametrize("dtype", support.thinned(["bfloat16"], TOLERANCE))
 def test_rank_one(dtype, implementation):
@@ -46,7 +94,7 @@ def test_wide_values(dtype, implementation):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("case", LARGE_MEANS)
+@pytest.mark.parametrize("case", support.thinned(["large mean", "large mean, masked"], LARGE_MEANS))
 def test_a_large_mean_costs_no_accuracy(case, implementation):
     check(*problem(implementation=implementation, **LARGE_MEANS[case]))
 

@@ -1,7 +1,6 @@
 """Any subset differentiates rightly, and the rest costs nothing."""
 
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -98,14 +97,12 @@ def test_nothing_wider_than_the_input_is_saved(implementation):
     assert {leaf.dtype for leaf in saved if leaf.size >= x.size} == {x.dtype}
 
 
-@pytest.mark.parametrize("platform", ["cuda", "cpu", "tpu"])
-def test_the_default_follows_the_platform_compiled_for(platform):
-    def shapes(implementation):
-        """Those of the tensors in the program, which differ with the blocks of its sums."""
+@pytest.mark.parametrize("card", [None, "h100"])
+def test_the_default_follows_the_card_compiled_for(card):
+    def program(implementation):
         arrays, options = problem((4, 16, 16, 8), implementation=implementation)
-        traced = jax.jit(lambda a: results(a, options)).trace(arrays)
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        return set(re.findall(r"tensor<([\dx]+)xf32>", text))
+        with support.compiling_for(card):
+            return jax.jit(lambda a: results(a, options)).lower(arrays).as_text()
 
-    assert shapes(None) == shapes("gpu" if platform == "cuda" else "portable")
-    assert shapes("gpu") != shapes("portable")
+    assert program(None) == program("gpu" if card else "portable")
+    assert program("gpu") != program("portable")

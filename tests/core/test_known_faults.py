@@ -113,6 +113,27 @@ def test_rubbish_in_the_padding(norm, padding):
         assert_allclose(got, want, rtol=1e-6, equal_nan=False)
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("ghost_size", [None, 3])
+def test_a_mask_does_not_hide_a_counted_value_that_is_not_finite(norm, bad, ghost_size):
+    x, mask = column(1, bad, 3, 6, 7, np.nan), jnp.arange(6)[:, None] < 5
+
+    def call(x):
+        return norm(x, ONE, ZERO, state_of(2, 3), mask=mask, ghost_size=ghost_size)
+
+    y, pullback, state = jax.vjp(call, x, has_aux=True)
+    assert np.isnan(y[:3]).all() and np.isnan(pullback(jnp.ones_like(y))[0][:3]).all()
+    assert same_bits(state, state_of(2, 3))
+
+
+@pytest.mark.parametrize("size", [1e-15, 1e14])
+def test_values_far_from_1(norm, size):
+    signs = column(*[1, -1] * 2048)
+    y, state = norm(size * (signs + 3), ONE, ZERO, jbn.init_state(1), momentum=0, epsilon=0)
+    assert_allclose(y, signs, rtol=1e-5)
+    assert_allclose(state.var, size**2, rtol=1e-5)
+
+
 def test_an_infinite_gradient_stops_at_a_closed_relu(norm):
     def loss(x):
         return jnp.sqrt(norm(x, ONE, ZERO - 0.1, None, activation="relu")[0]).sum()

@@ -9,8 +9,7 @@ import jbn
 from jbn._check import fusion
 from jbn._check.fusion import INPUTS, MODES, Block
 from jbn._fusion import costs
-from jbn._kernels import machines
-from tests.support import pairwise, thinned
+from tests.support import CARDS, pairwise, thinned
 
 pytestmark = pytest.mark.usefixtures("each_platform")
 
@@ -25,7 +24,7 @@ def holds(verdict):
     thinned([(kind, "gpu") for kind in INPUTS], [(k, f) for k in INPUTS for f in ("gpu", None)]),
 )
 def test_statistics_from_the_input(kind, form):
-    block = Block(kind, "bfloat16", "training")
+    block = Block(kind, "bfloat16", "training").large_enough()
     call = jbn.fuse(functools.partial(fusion.stock, block, form))
     assert call.explain(fusion.arrays_for(block))[0].fused == "input statistics, residual, relu"
     holds(fusion.judge(block, form))
@@ -58,8 +57,55 @@ def test_a_bad_batch_does_not_reach_the_state():
 
 
 @pytest.fixture
-def as_if_on_an_a100(monkeypatch):
-    """The CPU gets an A100's choices, and its convolutions round their factors to TF32."""
+def free_launches(monkeypatch):
+    """Lets a small block reach the rewrites that pay on a card only at size."""
+    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
+
+
+def product_of(block):
+    arrays = fusion.arrays_for(block)
+    return jbn.fuse(fusion.as_function(block, arrays, None)).explain(arrays)[0].product
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("free_launches")
+@pytest.mark.parametrize(
+    ("card", "dtype", "mode", "kind"),
+    pairwise(CARDS, ["float32", "bfloat16", "float16"], MODES, INPUTS),
+)
+def test_each_cards_form(card, dtype, mode, kind):
+    with jbn.compiling_for(card):
+        holds(fusion.judge(Block(kind, dtype, mode, precision=None)))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_jbn_check_reaches_each_rewrite_of_the_card(card, monkeypatch):
+    monkeypatch.setattr(fusion, "arrays_for", _without_reference)
+    with jbn.compiling_for(card):
+        reached = {(block.dtype, product_of(block)) for block in fusion.blocks()}
+        with_nan = {product_of(block) for block in fusion.nan_blocks()}
+    assert reached >= {
+        ("bfloat16", "input statistics"),
+        ("bfloat16", "folded"),
+        ("float16", "folded while tracing"),
+        ("float32", "folded"),
+    }
+    assert (("float32", "input statistics") in reached) == (card != "t4")
+    assert with_nan == {"folded while tracing"}
+
+
+def _without_reference(block, arrays_for=fusion.arrays_for):
+    """The weights for a small batch, beside the shapes of the real one."""
+    arrays = arrays_for(block._replace(shape=(2, 16, 16, 16)))
+    for name in ("x", "residual"):
+        shape = (*block.shape[:-1], arrays[name].shape[-1])
+        arrays[name] = jax.ShapeDtypeStruct(shape, arrays[name].dtype)
+    return arrays
+
+
+@pytest.fixture
+def convolutions_in_tf32(monkeypatch):
+    """The CPU's convolutions round their factors as a recent card's may."""
     convolve = jax.lax.conv_general_dilated
 
     def rounding(x, kernel, *args):
@@ -67,9 +113,7 @@ def as_if_on_an_a100(monkeypatch):
         y = convolve(_to_tf32(x), _to_tf32(kernel), *args)
         return y + _to_tf32(y - jax.lax.stop_gradient(y)) - (y - jax.lax.stop_gradient(y))
 
-    card = machines.A100
-    monkeypatch.setattr(machines, "compiling_for", lambda chosen: card in chosen)
-    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
+    jax.clear_caches()
     yield lambda: monkeypatch.setattr(jax.lax, "conv_general_dilated", rounding)
     jax.clear_caches()
 
@@ -79,17 +123,25 @@ def _to_tf32(x):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("free_launches")
 @pytest.mark.parametrize("kind", INPUTS)
-def test_statistics_from_the_input_in_tf32(kind, as_if_on_an_a100):
-    jax.clear_caches()
+@pytest.mark.parametrize("rounds", [True, False])
+def test_statistics_from_the_input_whether_or_not_cudnn_uses_tf32(
+    kind, rounds, convolutions_in_tf32
+):
     block = Block(kind, "float32", "training", precision=None)
-    arrays = fusion.arrays_for(block)
-    want = fusion.expected(block, arrays)
-    step = jax.jit(jbn.fuse(functools.partial(fusion.stock, block, None)))
-    assert "reduce_precision" in step.lower(arrays).as_text()
-    as_if_on_an_a100()
-    fused, plain = (fusion.errors(block, arrays, want, None, fused=way) for way in (True, False))
-    assert [name for name in fused if fused[name] > 2 * max(plain[name], 1e-6)] == [], (
-        fused,
-        plain,
-    )
+    with jbn.compiling_for("a100"):
+        assert product_of(block) == "input statistics"
+        if rounds:
+            convolutions_in_tf32()
+        holds(fusion.judge(block))
+
+
+@pytest.mark.slow
+def test_the_allowance_for_tf32_passes_nothing_coarser(monkeypatch):
+    def fuse(call):
+        return lambda a: call(a | {"x": jax.lax.reduce_precision(a["x"], 8, 8)})
+
+    monkeypatch.setattr(fusion, "fuse", fuse)
+    with jbn.compiling_for("a100"):
+        assert fusion.judge(Block("ordinary", "float32", "training", precision=None)).missed

@@ -10,11 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 import jbn
 from tests.fusion.common import assert_alike, block, block_arrays, with_gradients
-from tests.support import operations, pairwise
+from tests.support import COLLECTIVES, operations, pairwise
 
 pytestmark = pytest.mark.slow
 W, X = block_arrays(jnp.bfloat16, batch=16)
-COLLECTIVES = ["all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"]
 ACTIVATIONS = {"relu": lambda z: jax.nn.relu(z + 9), "gelu": jax.nn.gelu}
 
 
