@@ -35,6 +35,12 @@ def each_platform(request):
         yield
 
 
+@pytest.fixture
+def free_launches(monkeypatch):
+    """Lets a small block reach the rewrites that pay on a card only at size."""
+    monkeypatch.setattr("jbn._fusion.costs._INPUT_STATISTICS_LAUNCHES", 0)
+
+
 hypothesis.settings.register_profile(
     "jbn",
     derandomize=True,

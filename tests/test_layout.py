@@ -91,7 +91,5 @@ def test_import_loads_only_jax_and_numpy():
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {name.split(".")[0] for name in loaded} - {"jax", "numpy"} == {"jbn"}
-    ours = [name for name in loaded if name.startswith("jbn")]
-    assert len(ours) <= 60 and not [
-        name for name in ours if "_weights" in name or "_porting" in name
-    ]
+    folders = {name.split(".")[1] for name in loaded if name.startswith("jbn.")}
+    assert folders <= {"_compat", "_core", "_fusion", "_jaxpr", "_kernels", "_text", "_version"}

@@ -40,7 +40,7 @@ def test_docstrings(name):
     for public in set(package.__all__) - {"AnyParam"}:
         for test in doctest.DocTestFinder().find(getattr(package, public), public, globs={}):
             runner.run(test)
-    inner = ["_bench", "_core", "_fusion", "_weights", "_porting"]
+    inner = ["_bench", "_core", "_fusion", "_kernels", "_weights", "_porting"]
     folders = inner if name == "jbn" else [name.removeprefix("jbn.")]
     sources = [file.read_text() for f in folders for file in (ROOT / "jbn" / f).rglob("*.py")]
     assert (runner.failures, runner.tries) == (0, "".join(sources).count(">>> "))

@@ -26,6 +26,7 @@ SIGNATURES = {
         "FusionReport": "rows",
         "assert_placement": "tree, target",
         "profile": "candidates, target=None",
+        "compiling_for": "card",
         "assert_replicated": "tree",
         "keep_norm_inputs": "*args, **params",
         "transfer": "source, target, *, rename=None, where=None, strict=True, layers=None",

@@ -37,8 +37,9 @@ class Network(NamedTuple):
     @property
     def label(self) -> str:
         """The case in a few words."""
-        sizes = self.input_shape if self.model in FAMILIES else self.input_shape[:-1]
-        return f"{self.model} {'x'.join(map(str, sizes))} {self.mode}"
+        if self.model in FAMILIES:
+            return f"{self.model} {'x'.join(map(str, self.input_shape))} small network"
+        return f"{self.model} {self.batch}x{self.side}x{self.side} {self.mode}"
 
     @property
     def input_shape(self) -> tuple[int, ...]:

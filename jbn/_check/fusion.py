@@ -106,7 +106,9 @@ def expected(
 
 def stock(block: Block, implementation: str | None, a: Keywords) -> tuple[Array, object]:
     """The block as a model has it, with the sum and the activation after the norm."""
-    kernel, layout = a["kernel"].astype(a["x"].dtype)[None, None], ("NHWC", "HWIO", "NHWC")
+    # NumPy would cast a closed-over kernel before `fuse` sees it.
+    kernel = jnp.asarray(a["kernel"]).astype(a["x"].dtype)[None, None]
+    layout = ("NHWC", "HWIO", "NHWC")
     precision = block.precision if block.dtype == "float32" else None
     h = lax.conv_general_dilated(
         a["x"], kernel, (1, 1), "VALID", None, None, layout, 1, 1, precision

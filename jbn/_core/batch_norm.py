@@ -120,8 +120,9 @@ def batch_norm(
         renorm: `(r_max, d_max)`, the limits of batch renormalization. May be traced.
         dtype: Of the output, by default that of `x`. Arithmetic is in float32 or wider.
         implementation: `"gpu"`, `"portable"` (for CPU and TPU) or `"autodiff"` (with no
-            `custom_vjp`). All run anywhere. None picks for the platform being compiled for.
-            `"gpu"` picks one of two forms for the card, and `"gpu-rows"` names one of them.
+            `custom_vjp`). All run anywhere. None picks for the default device, or for the card
+            that `compiling_for` names. `"gpu"` picks one of two forms for the card, and
+            `"gpu-rows"` names one of them.
 
     Returns:
         The output and the new state.

@@ -82,7 +82,9 @@ def _totals(terms: list[Array], layout: Layout) -> list[Array]:
     like = terms[0]
     run = longest_run(like.shape, trusted(layout))
     # XLA reduces the innermost axis well by itself.
-    if run is None or run.length < _FEWEST_ROWS + is_small(like) or run.stop == like.ndim:
+    if run is None or run.stop == like.ndim or run.length < _FEWEST_ROWS:
+        return in_one_stage(terms, layout)
+    if run.length == _FEWEST_ROWS and is_small(like):  # Two stages would only add a kernel.
         return in_one_stage(terms, layout)
     count = layout.count(like.shape)
     rows = _short_block_rows(run.length, count // run.length) if is_small(like) else None

@@ -1,6 +1,7 @@
 """The kernels, conditionals and collectives in programs that are compiled for a card."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jbn._bench.families import FAMILIES
 from jbn._bench.layers import Layer
 from jbn._bench.results import Results
 from jbn._check import fusion
+from jbn._kernels import machines
 from tests.bench.common import compile_for
 from tests.fusion.common import conv, norm, vectors
 from tests.support import COLLECTIVES, operations, pairwise, thinned
@@ -105,6 +107,18 @@ def test_a_checkpoint_that_saves_everything_holds_one_form():
     assert operations(plain, "reduce-precision") and not operations(saved, "conditional")
     memory = [c.memory_analysis().temp_size_in_bytes for c in (saved, plain)]
     assert memory[0] <= 1.2 * memory[1]
+
+
+def test_a_card_as_the_default_device_gets_no_conditional_in_tf32(monkeypatch):
+    card = SimpleNamespace(platform="gpu", compute_capability="9.0")
+    monkeypatch.setattr(machines, "default_device", lambda: card)
+    policy = jax.checkpoint_policies.everything_saveable
+    v, kernel, x = _block_shapes(64)
+    arguments = targets.placed((v, kernel, x.update(dtype="float32")), "h100")
+    step = jax.jit(_gradient(jax.checkpoint(jbn.fuse(_block), policy=policy)))
+    compiled = step.lower(*arguments).compile()
+    jax.clear_caches()
+    assert operations(compiled, "reduce-precision") and not operations(compiled, "conditional")
 
 
 def test_a_users_cond_is_the_only_one():

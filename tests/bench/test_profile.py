@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jbn
+from jbn._bench import targets
 from tests.support import same_bits
 
 X = np.ones((256, 256), np.float32)
@@ -86,6 +87,18 @@ def test_a_ref_keeps_its_value():
 def test_refusals(candidates, target, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jbn.profile(candidates, target=target)
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_too_old_a_jax_is_told_the_version_and_its_own_plugin(cuda, monkeypatch):
+    def distributions(name):
+        return [name] if name == f"jax-cuda{cuda}-plugin" else []
+
+    monkeypatch.setattr(jax, "__version_info__", (0, 7, 2))
+    monkeypatch.setattr("importlib.metadata.distributions", distributions)
+    monkeypatch.setattr(targets, "devices", targets.devices.__wrapped__)  # without its cache
+    with pytest.raises(ImportError, match=f"jax==0.9.2 jax-cuda{cuda}-plugin==0.9.2"):
+        jbn.profile({"f": (abs, X)}, target="t4")
 
 
 @pytest.mark.traffic

@@ -1,11 +1,14 @@
 """`jbn check` passes where it should, and can fail."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jbn._check import cases, fusion, mixups, problems
 from jbn._cli.main import main
+from jbn._kernels import machines
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="no GPU")]
 
@@ -25,6 +28,21 @@ def test_a_right_device_passes(one_case, capsys):
     assert main(["check"]) == 0
     out = capsys.readouterr().out
     assert "MISS" not in out and "no accelerator" in out and "autodiff" in out
+
+
+def test_as_runs_a_cards_form_and_says_what_that_shows(one_case, monkeypatch, capsys):
+    seen = []
+    monkeypatch.setattr(fusion, "verdicts", lambda: seen.append(machines.current()) or [])
+    assert main(["check", "--as", "t4"]) == 0
+    assert seen == [machines.T4] and machines.current() == machines.CPU
+    out = capsys.readouterr().out
+    assert "the T4's, run on a CPU" in out and "neither cuDNN nor the speed" in out
+
+
+def test_an_unknown_card_is_refused_with_the_known_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--as", "v100"])
+    assert re.search("t4.*l4.*a100.*h100", capsys.readouterr().err.splitlines()[-1])
 
 
 @pytest.mark.slow

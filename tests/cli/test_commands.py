@@ -93,12 +93,16 @@ def test_the_implementation_reaches_every_norm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", thinned([""], ["", *(f"--implementation gpu --dtype {d}" for d in DTYPES)])
+    "flags",
+    thinned(
+        [""], ["", "--as t4", "--as h100", *(f"--implementation gpu --dtype {d}" for d in DTYPES)]
+    ),
 )
 def test_the_demo_reaches_its_accuracy(flags):
     done = jbn_command("finetune", *flags.split())
     assert done.returncode == 0, done.stderr
     assert "all 50 are bit-identical" in done.stdout
+    assert ("run on a CPU" in done.stdout) == ("--as" in flags)
     last = re.fullmatch(r"held-out accuracy (\d+\.\d)%", done.stdout.splitlines()[-1])
     assert float(last[1]) >= 96
 

@@ -12,7 +12,6 @@ import pytest
 from jax import lax
 
 import jbn
-from jbn._fusion import costs
 from jbn._kernels import machines
 from tests.fusion import nets
 from tests.fusion.common import assert_alike, block, block_arrays
@@ -23,12 +22,6 @@ from tests.support import CARDS, assert_close, compiling_for, operations, pairwi
 def _standard_promotion():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
-
-
-@pytest.fixture
-def free_launches(monkeypatch):
-    """Lets a small block reach the rewrites that pay on a card only at size."""
-    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 import jbn
 from jbn._check import fusion
 from jbn._check.problems import problem, results
-from jbn._fusion import costs
 from tests import support
 from tests.devices.layouts import compile_both_ways, mesh_of, spread
 from tests.fusion.common import assert_alike
@@ -128,8 +127,8 @@ WAYS = {
     ("kind", "devices", "card", "way", "dtype"),
     pairwise(MESHES, [2, 8], [None, "t4", "h100"], WAYS, ["float32", "bfloat16"]),
 )
-def test_a_network_takes_no_more_than_in_flax(kind, devices, card, way, dtype, monkeypatch):
-    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
+@pytest.mark.usefixtures("free_launches")
+def test_a_network_takes_no_more_than_in_flax(kind, devices, card, way, dtype):
     x = np.random.default_rng(0).normal(size=(16, 16, 16, 3)).astype(jnp.dtype(dtype))
     variables = jax.device_get(Widening().init(jax.random.key(0), x))
 
@@ -157,6 +156,7 @@ def test_a_network_takes_no_more_than_in_flax(kind, devices, card, way, dtype, m
     ("kind", "dtype", "mesh"),
     pairwise(fusion.INPUTS, ["bfloat16", "float32"], ["auto", "explicit"]),
 )
+@pytest.mark.usefixtures("free_launches")
 def test_statistics_from_the_input_keep_their_accuracy(kind, dtype, mesh, monkeypatch):
     def on_four_devices(block, arrays, function):
         wrt = ("x", "kernel", "scale", "bias")
@@ -166,7 +166,6 @@ def test_statistics_from_the_input_keep_their_accuracy(kind, dtype, mesh, monkey
         return jax.device_get(got)
 
     programs = []
-    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
     monkeypatch.setattr(fusion, "_results", on_four_devices)
     with jbn.compiling_for("h100"):
         verdict = fusion.judge(fusion.Block(kind, dtype, "training", precision=None))

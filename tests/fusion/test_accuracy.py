@@ -8,7 +8,6 @@ import pytest
 import jbn
 from jbn._check import fusion
 from jbn._check.fusion import INPUTS, MODES, Block
-from jbn._fusion import costs
 from tests.support import CARDS, pairwise, thinned
 
 pytestmark = pytest.mark.usefixtures("each_platform")
@@ -54,12 +53,6 @@ def test_a_bad_batch_does_not_reach_the_state():
     arrays["x"][0, 0, 0, 0] = float("inf")
     _, state = jax.jit(jbn.fuse(functools.partial(fusion.stock, block, None)))(arrays)
     assert all((new == old).all() for new, old in zip(state, arrays["state"], strict=True))
-
-
-@pytest.fixture
-def free_launches(monkeypatch):
-    """Lets a small block reach the rewrites that pay on a card only at size."""
-    monkeypatch.setattr(costs, "_INPUT_STATISTICS_LAUNCHES", 0)
 
 
 def product_of(block):
