@@ -60,7 +60,7 @@ def is_small(x: Array) -> bool:
     return isinstance(x.size, int) and x.size < _SMALL
 
 
-def _block_rows(length: int, count: Any, size: Any) -> int:
+def _long_block_rows(length: int, count: Any, size: Any) -> int:
     """Returns the longest block that leaves enough partial sums, and divides `length` if it can."""
     most = MOST_ROWS
     if isinstance(size, int):
@@ -73,22 +73,31 @@ def _block_rows(length: int, count: Any, size: Any) -> int:
 
 def _short_block_rows(length: int, runs: int) -> int | None:
     """Returns a block for a small tensor, so that the second stage needs no kernel of its own."""
-    choices = range(_FEWEST_ROWS // 2, 2 * _FEWEST_ROWS)
+    choices = range(_FEWEST_ROWS // 2, min(length + 1, 2 * _FEWEST_ROWS))
     fitting = [n for n in choices if runs * math.ceil(length / n) <= _MOST_IN_A_LOOP]
     return min(fitting, key=lambda n: (n > _MOST_IN_A_LOOP, length % n != 0, n), default=None)
+
+
+def _block_rows(like: Array, length: int, count: Any) -> int | None:
+    """Returns the rows of a block in runs of this length, or None if blocks would not pay."""
+    if is_small(like):
+        if count <= _FEWEST_ROWS:
+            return None
+        short = _short_block_rows(length, count // length)
+        if short is not None:
+            return short
+    return _long_block_rows(length, count, like.size) if length >= _FEWEST_ROWS else None
 
 
 def _totals(terms: list[Array], layout: Layout) -> list[Array]:
     like = terms[0]
     run = longest_run(like.shape, trusted(layout))
     # XLA reduces the innermost axis well by itself.
-    if run is None or run.stop == like.ndim or run.length < _FEWEST_ROWS:
+    if run is None or run.stop == like.ndim:
         return in_one_stage(terms, layout)
-    if run.length == _FEWEST_ROWS and is_small(like):  # Two stages would only add a kernel.
+    rows = _block_rows(like, run.length, layout.count(like.shape))
+    if rows is None:
         return in_one_stage(terms, layout)
-    count = layout.count(like.shape)
-    rows = _short_block_rows(run.length, count // run.length) if is_small(like) else None
-    rows = rows or _block_rows(run.length, count, like.size)
     blocks = [in_segments(run.cut(term), run.row_axis, rows) for term in terms]
     partials = [block.sum(run.row_axis + 1) for block in blocks]
     sums = finish_sums(partials, run.reduced_axes(layout))
