@@ -8,7 +8,11 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import pytest
+
+from jbn._bench import results
+from jbn._bench.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -57,11 +61,25 @@ def test_the_readme_shows_what_its_first_example_prints(capsys):
 def test_the_table_of_networks_shows_the_stored_run(card):
     rows = json.loads((ROOT / f"docs/results/{card}.json").read_text())["rows"]
     page = (ROOT / "docs/performance.md").read_text()
-    networks = [row for row in rows if not row["case"][0].isdigit()]
+    networks = [row for row in rows if "x224x224" in row["case"]]
     cells = [
         f"{r['moved_bytes'] / 1e9:.1f} GB, {r['memory_bytes'] / 2**30:.2f} GiB" for r in networks
     ]
     assert cells and [cell for cell in cells if cell not in page.replace(" GB | ", " GB, ")] == []
+
+
+@pytest.mark.parametrize(("column", "file"), [(2, "t4-small"), (3, "h100")])
+def test_the_table_of_small_networks_shows_the_stored_run(column, file):
+    stored = results.load(ROOT / f"docs/results/{file}.json")
+    page = (ROOT / "docs/performance.md").read_text()
+    for name in FAMILIES:
+        rows = {row.candidate: row for row in stored.rows if row.case.startswith(name)}
+        ours, flax = (
+            np.array([stored.estimated_seconds(row), row.kernels, row.memory_bytes])
+            for row in (rows["jbn"], rows["flax"])
+        )
+        line = re.search(rf"^\| {name}:.*", page, re.M)[0]
+        assert line.split("|")[column].strip() == ", ".join(f"{r:.2f}" for r in ours / flax)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

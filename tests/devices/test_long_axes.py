@@ -67,9 +67,20 @@ def on_devices(count):
     from jax.sharding import Mesh
     from jax.sharding import PartitionSpec as P
 
-    from tests.support import operations
+    from tests.devices.layouts import compile_both_ways, spread
+    from tests.support import COLLECTIVES, operations
 
     jax.config.update("jax_num_cpu_devices", count)
+
+    def received(program):
+        types = " ".join(t for op in COLLECTIVES for t in operations(program, op))
+        shapes = re.findall(r"f32\[([\d,]*)\]", types)
+        return 4 * sum(math.prod(int(n) for n in s.split(",") if n) for s in shapes)
+
+    def under_jit(devices):
+        arrays, options = problem((2 * devices, 256))
+        placed, norm = spread(arrays, options, "auto", (devices,), ("a", None))
+        return received(compile_both_ways(placed, options, norm))
 
     def compiled(devices, groups=None, check_vma=True):
         arrays, options = problem((2 * devices, 256), mean=1e4, deviation=1, mask=(2 * devices, 1))
@@ -83,10 +94,7 @@ def on_devices(count):
             check_vma=check_vma,
         )  # fmt: skip
         program = jax.jit(lambda a: results(a, options, norm=norm)).lower(arrays).compile()
-        types = " ".join(t for op in ("all-reduce", "all-gather") for t in operations(program, op))
-        shapes = re.findall(r"f32\[([\d,]*)\]", types)
-        size = 4 * sum(math.prod(int(n) for n in s.split(",") if n) for s in shapes)
-        return program, arrays, options, size
+        return program, arrays, options, received(program)
 
     for check_vma in (True, False):
         program, arrays, options, _ = compiled(16, check_vma=check_vma)
@@ -95,12 +103,11 @@ def on_devices(count):
     half = {k: v[16:] if k in ("x", "mask", "dy") else v for k, v in arrays.items()}
     assert_close(np.asarray(program(arrays)["dx"])[16:], expected(half, options)["dx"])
     for devices in (16, count):
-        print(
-            compiled(devices)[3], compiled(devices, np.arange(devices).reshape(-1, 4).tolist())[3]
-        )
+        in_fours = np.arange(devices).reshape(-1, 4).tolist()
+        print(under_jit(devices), compiled(devices)[3], compiled(devices, in_fours)[3])
 
 
 def test_traffic_does_not_grow_with_1024_devices():
     code = f"import {__name__} as tests; tests.on_devices(1024)"
     few, many = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
-    assert few == many and int(many.split()[0]) == 6 * 256 * 4
+    assert few == many and many.split()[:2] == ["5120", "6144"]

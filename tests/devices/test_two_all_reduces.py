@@ -17,12 +17,13 @@ from tests.fusion.common import assert_alike
 from tests.support import COLLECTIVES, compiling_for, operations, pairwise
 
 MESHES = ["auto", "explicit", "in_shardings"]
+# An activation makes the backward sums wait for the forward ones, so XLA cannot combine the two.
 CASES = {
     "images": dict(shape=(24, 10, 10, 8), activation="relu"),
     "rows": dict(shape=(240, 8), residual=True, activation="relu"),
-    "one example each": dict(shape=(8, 8)),
-    "masked": dict(shape=(24, 100, 8), mask=(24, 100, 1)),
-    "mask for all examples": dict(shape=(24, 100, 8), mask=(100, 1)),
+    "one example each": dict(shape=(8, 8), activation="silu"),
+    "masked": dict(shape=(24, 100, 8), mask=(24, 100, 1), activation="silu"),
+    "mask for all examples": dict(shape=(24, 100, 8), mask=(100, 1), activation="silu"),
     "ghost": dict(shape=(48, 30, 8), ghost_size=2),
 }
 
@@ -50,14 +51,16 @@ def by_example(arrays):
     return {k: v for k, v in arrays.items() if k not in split}, split
 
 
+def is_foreseen(kind, devices, card, case):
+    """Three devices cannot split a batch of 8, and without a mesh jbn expects 2, 4 or 8."""
+    return devices != 3 or (case != "one example each" and kind != "in_shardings")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "devices", "card", "case"),
-    pairwise(
-        MESHES, [2, 3, 4, 8], [None, "t4", "h100"], CASES,
-        where=lambda kind, devices, card, case: devices != 3 or case != "one example each",
-    ),
-)  # fmt: skip
+    pairwise(MESHES, [2, 3, 4, 8], [None, "t4", "h100"], CASES, where=is_foreseen),
+)
 def test_one_norm_at_a_large_mean(kind, devices, card, case):
     arrays, options = problem(mean=1e4, deviation=1, **CASES[case])
     if case == "masked":
