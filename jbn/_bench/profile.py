@@ -72,8 +72,8 @@ def profile(candidates: Mapping[str, tuple[Any, ...]], target: str | None = None
     Args:
         candidates: For each name, a tuple of a function and its arguments.
         target: `"t4"`, `"l4"`, `"a100"` or `"h100"`, to compile for that card without having one.
-            Nothing is timed then, and `jax.ShapeDtypeStruct`s will do for arrays. It needs jax 0.9.2
-            or later, and its CUDA plugin.
+            Nothing is timed then, and `jax.ShapeDtypeStruct`s will do for arrays. It needs jax
+            0.9.2 or later, and its CUDA plugin.
 
     Returns:
         A mapping that prints as a table. Each name has `seconds` (the median time of a call),

@@ -246,7 +246,7 @@ def _affine_backward(
 
     def before_activation(vectors: tuple[Array, Array, Array]) -> tuple[_Operands, Array]:
         own = _Operands(operands.x, *vectors, operands.residual, operands.mask)
-        if cut is not None:
+        if gates is not None and cut is not None:
             loaded = kernel.load_gates(gates, cut.gate_count, dy.shape, layout, own.gain)
             return own, cut.through(loaded, dy)
         return own, activation.pull(own.before_activation(), dy) if activation else dy

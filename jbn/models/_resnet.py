@@ -12,6 +12,7 @@ from jbn._compat.nnx_versions import ModuleList
 from jbn._core import checks
 from jbn._core.pooling import Window, max_pool
 from jbn._core.recompute import keep_norm_inputs
+from jbn._kernels import table
 from jbn._weights.hub import resolve_weights
 from jbn._weights.report import TransferError
 from jbn._weights.transfer import transfer
@@ -102,7 +103,8 @@ def _blocks(blocks: Sequence[Any], x: Array) -> Array:
 
 
 def _early(stem: Sequence[Any], blocks: Sequence[Any], x: Array) -> Array:
-    return _blocks(blocks, max_pool(_WINDOW, conv_norm(stem[0], stem[1], x)))
+    x = conv_norm(stem[0], stem[1], x)
+    return _blocks(blocks, max_pool(table.select(None, x.dtype), _WINDOW, x))
 
 
 class ResNet(nnx.Module):
