@@ -125,7 +125,7 @@ def test_without_jit():
 @pytest.mark.parametrize("wrap", [lambda f: f, mapped], ids=["plain", "vmap"])
 def test_reverse_mode_stays_on_the_rules(wrap):
     """Only the rule keeps relu's gates as bits, and unpacks them."""
-    norm = wrap(ours(False, "relu", implementation="gpu"))
+    norm = wrap(ours(False, "relu", implementation="gpu-rows"))
     point = jnp.ones((4, 8, 3)), *POINT[1:3], jnp.ones((4, 8, 3))
     kept = jax.tree.leaves(jax.eval_shape(lambda *point: jax.vjp(norm, *point)[1], *point))
     assert jnp.uint8 in [leaf.dtype for leaf in kept]
