@@ -50,6 +50,11 @@ def _is_abstract(sharding: Sharding) -> bool:
     return isinstance(getattr(sharding, "mesh", None), AbstractMesh)
 
 
+def has_devices_of(sharding: Sharding, target: Sharding) -> bool:
+    """Whether the sharding has the target's devices. An abstract mesh accepts any."""
+    return _is_abstract(target) or sharding.device_set == target.device_set
+
+
 def is_offloaded(sharding: Sharding) -> bool:
     """Whether the array is in another kind of memory than its device computes in."""
     if _is_abstract(sharding) or sharding.memory_kind is None:

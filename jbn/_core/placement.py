@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import Tracer
+from jax.extend.backend import backends
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
@@ -33,8 +34,11 @@ def assert_placement(tree: object, target: Any) -> None:
     `jax.export` only on Explicit mesh axes: there the call raises. `eval_shape` places nothing, so
     it passes there, unless the arrays' types already rule the target out.
 
-    A platform, and a sharding on Explicit axes, cost nothing. A device or a sharding on Auto axes
-    makes each call of the program slower to dispatch.
+    Inside `jit`, JAX has already moved each argument to the program's devices. So a copy at every
+    step, as of a NumPy batch, shows only in a check outside.
+
+    A platform costs nothing if it is the only one that JAX has started, as with
+    `JAX_PLATFORMS=cuda`. Any other target makes each call of the program slower to dispatch.
 
     Args:
         tree: Any pytree, such as a `State`, a batch or a model's variables.
@@ -162,6 +166,10 @@ def _while_lowering(ctx: Any, *leaves: Any, check: _Check, inspects: object) -> 
     found: list[list[Sharding]] = [[] for _ in leaves]
 
     def report(index: int, sharding: Sharding) -> None:
+        # XLA gives an empty array no layout, so only its devices can be wrong.
+        is_empty = ctx.avals_in[index].size == 0
+        if is_empty and devices.has_devices_of(sharding, target):
+            sharding = check.targets[index]
         found[index].append(in_targets_memory(sharding))
         if all(found):  # One error then names them all.
             check.judge(ctx.avals_in, [reports.pop() for reports in found])
@@ -198,19 +206,24 @@ def _batched(leaves: Sequence[Any], dims: Sequence[int | None], **params: Any) -
 
 
 def _in_dead_code(*arguments: Any) -> tuple[list[bool], JaxprEqn]:
-    """Keeps the equation, and drops its effect in the last pass, which comes before lowering.
+    """Keeps the equation, and drops its effect if losing the check could not hide a miss.
 
-    The effect keeps an enclosing `jit` whose results are unused from being dropped. But a program
-    with an effect is slow to dispatch. A target that is likely to be missed keeps it all the same.
+    The effect keeps an enclosing `jit` whose results are unused from being dropped by a later pass.
+    But a program with an effect is slow to dispatch, and JAX does not say which pass is the last.
     """
     eqn = arguments[-1]  # What comes before it depends on JAX's version.
-    target = eqn.params["check"].target
-    if isinstance(target, str):
-        is_free = target == jax.default_backend()
-    else:
-        is_free = all(_is_explicit(atom.aval) for atom in eqn.invars)
-    is_last_pass = is_free and not isinstance(lax.iota(np.int32, 1), Tracer)
-    return [True] * len(eqn.invars), eqn.replace(effects=frozenset()) if is_last_pass else eqn
+    kept = eqn.replace(effects=frozenset()) if _is_sure_to_hold(eqn.params["check"].target) else eqn
+    return [True] * len(eqn.invars), kept
+
+
+def _is_sure_to_hold(target: Any) -> bool:
+    """Whether the program can only run on the target, or else is about to be lowered and checked.
+
+    Outside any trace, a program is either lowered next, or transformed and then run in this
+    process. Inside one, it may become part of a program for any platform.
+    """
+    is_only_platform = {backend.platform for backend in backends().values()} == {target}
+    return is_only_platform and not isinstance(lax.iota(np.int32, 1), Tracer)
 
 
 _EFFECTS = frozenset([jax.debug.DebugEffect()])

@@ -1,7 +1,10 @@
 """Finding arrays whose copies on several devices have drifted apart."""
 
 import collections
+import enum
+import functools
 import hashlib
+import numbers
 from collections.abc import Mapping
 
 import jax
@@ -12,6 +15,10 @@ from jax.core import Tracer
 from jbn._core.devices import PlacementError, devices_of, named_leaves
 
 _WORDS = 4  # of 32 bits, in the digest of one copy
+_TRANSPARENT = (
+    jax.Array, jax.Ref, np.ndarray, np.generic, np.dtype, numbers.Number, str, bytes, enum.Enum,
+    functools.partial,
+)  # fmt: skip
 
 
 def assert_replicated(tree: object) -> None:
@@ -28,6 +35,9 @@ def assert_replicated(tree: object) -> None:
     Args:
         tree: Any pytree of concrete arrays, such as a `State` or a model's variables.
 
+    Raises:
+        TypeError: A leaf is traced, or is an object that may hold arrays and is no pytree.
+
     Examples:
         >>> import jbn
         >>> jbn.assert_replicated(jbn.init_state(4))
@@ -38,6 +48,13 @@ def assert_replicated(tree: object) -> None:
             f"`assert_replicated` compares values, and `{traced[0]}` is traced: call it on the "
             "step's results, outside `jit` and the other transforms."
         )
+    for path, leaf in leaves.items():
+        if _may_hide_arrays(leaf):
+            raise TypeError(
+                f"`assert_replicated` cannot see the arrays in `{path}`, because a "
+                f"{type(leaf).__name__} is no pytree. Pass the arrays themselves: "
+                "`nnx.state(model)` for an NNX model, or `vars(value)` for a dataclass."
+            )
     if paths := diverged(leaves):
         raise PlacementError(
             "These arrays differ between devices that should hold one value:\n"
@@ -45,6 +62,12 @@ def assert_replicated(tree: object) -> None:
             + "If they are running statistics, pass `axis_name` to the norm, or merge them with "
             "`jbn.sync_state` inside the `shard_map`."
         )
+
+
+def _may_hide_arrays(leaf: object) -> bool:
+    """Whether the leaf is an object of unknown kind: no array, plain value, function or class."""
+    is_function_or_class = callable(leaf) and hasattr(leaf, "__name__")
+    return not (is_function_or_class or isinstance(leaf, _TRANSPARENT))
 
 
 def diverged(leaves: Mapping[str, object]) -> list[str]:

@@ -1,9 +1,12 @@
 """`assert_placement` in traced code, and `assert_replicated`. No wrong target passes."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -12,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.interpreters import partial_eval
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,6 +64,14 @@ def _shard_map(f, x):
     return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec))(x)
 
 
+def _unused_after_a_call(f, x):
+    """JAX caches what dead-code elimination made of a function, so both calls are checked."""
+    helper = jax.jit(lambda x: (f(x), None)[1])
+    with contextlib.suppress(*MISS):
+        helper(x)
+    return jax.vjp(jax.jit(lambda x: (helper(x), x * x)[1]), x)
+
+
 TRANSFORMS = {
     "jit": lambda f, x: jax.jit(f)(x),
     "grad": lambda f, x: jax.jit(_grad(f))(x),
@@ -72,6 +84,10 @@ TRANSFORMS = {
     "remat": lambda f, x: jax.jit(_grad(jax.checkpoint(f)))(x),
     "unused": lambda f, x: jax.jit(_unused(f))(x),
     "unused under grad": lambda f, x: jax.jit(_grad(jax.jit(_unused(f))))(x),
+    "unused under eager grad": lambda f, x: jax.vjp(jax.jit(_unused(f)), x),
+    "unused under eager grad of scan": lambda f, x: jax.vjp(_scan(_unused(f)), x),
+    "unused under remat": lambda f, x: jax.vjp(jax.jit(jax.checkpoint(_unused(f))), x),
+    "unused after a call of its own": _unused_after_a_call,
     "shard_map": _shard_map,
     "pmap": lambda f, x: jax.pmap(f)(X),
     "export": lambda f, x: jax.export.export(jax.jit(f))(x),
@@ -174,9 +190,8 @@ def test_one_trace_is_checked_again_for_other_devices_and_at_each_call():
 
 
 @pytest.mark.parametrize("transform", ["plain", "grad", "scan", "unused"])
-@pytest.mark.parametrize("kind", ["platform", "explicit"])
-def test_these_targets_leave_the_program_and_its_dispatch_as_they_are(kind, transform):
-    place, right, _ = TARGETS[kind]
+def test_a_platform_leaves_the_program_and_its_dispatch_as_they_are(transform):
+    place, right, _ = TARGETS["platform"]
     wrap = {"plain": jax.jit, "grad": _grad, "scan": _scan, "unused": _unused}[transform]
     x = jax.device_put(X, place)
     checked, plain = (jax.jit(wrap(f)) for f in (_asserting(right), lambda x: x * x))
@@ -191,6 +206,30 @@ def test_these_targets_leave_the_program_and_its_dispatch_as_they_are(kind, tran
     finally:
         sys.setprofile(None)
     assert "cache_miss" not in calls and len(calls) < 5
+
+
+def test_beside_another_platform_the_check_outlives_every_pass(monkeypatch):
+    def survives():
+        traced = jax.make_jaxpr(_unused(_asserting("cpu")))(X).jaxpr
+        for _ in range(2):
+            traced, _ = partial_eval.dce_jaxpr(traced, [True])
+        return "jbn_assert_placement" in str(traced)
+
+    assert not survives()  # Alone, the CPU is sure to run the program.
+    platforms = {name: SimpleNamespace(platform=name) for name in ("cpu", "gpu")}
+    monkeypatch.setattr("jbn._core.placement.backends", lambda: platforms)
+    assert survives()
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("shape", [(0, 8), (4, 0)])
+def test_an_empty_array_passes_on_the_right_devices(kind, shape):
+    place = TARGETS[kind][0]
+    elsewhere = NamedSharding(Mesh(CPU[4:], ("a",), place.mesh.axis_types), P("a"))
+    arrays = jax.device_put((np.ones(shape, np.float32), X), place)
+    jax.jit(lambda a, b: jbn.assert_placement((a, b), place) or (a, b))(*arrays)
+    with pytest.raises(MISS, match=r"tree\[0\]"):
+        jax.jit(lambda a, b: jbn.assert_placement((a, b), elsewhere) or (a, b))(*arrays)
 
 
 SECOND_PROCESS = """
@@ -258,6 +297,34 @@ def test_statistics_that_drift_apart_are_named(channels):
     with pytest.raises(jbn.PlacementError, match=r"(?s)'n'\].mean`.*'n'\].var`.*axis_name") as e:
         jbn.assert_replicated({"n": _state(None, mesh, channels), "others": others})
     assert "count" not in str(e.value) and "others" not in str(e.value)
+
+
+@dataclasses.dataclass
+class Holder:
+    state: jbn.State
+
+
+class Opaque(nnx.Module, pytree=False):
+    def __init__(self, state):
+        self.mean = nnx.BatchStat(state.mean)
+
+    def __call__(self): ...
+
+
+@pytest.mark.parametrize(
+    ("hide", "advised"), [(Holder, vars), (Opaque, nnx.state), (lambda s: {"a": [Holder(s)]}, None)]
+)
+def test_an_object_that_may_hide_arrays_is_refused(hide, advised):
+    hidden = hide(_state(None))
+    with pytest.raises(TypeError, match=r"cannot see the arrays in `tree.*no pytree"):
+        jbn.assert_replicated(hidden)
+    if advised:
+        with pytest.raises(jbn.PlacementError, match="mean"):
+            jbn.assert_replicated(advised(hidden))
+
+
+def test_settings_and_functions_beside_the_arrays_pass():
+    jbn.assert_replicated([1, 0.5, "name", jnp.float32, np.dtype("f"), jax.nn.relu, jnp.tanh, abs])
 
 
 def test_replication_cannot_be_checked_in_traced_code():
