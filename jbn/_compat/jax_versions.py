@@ -8,6 +8,8 @@ import jax.core
 import jax.extend.core
 from jax import lax
 
+_CORE: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+
 
 def on_one_device(device: jax.Device) -> jax.sharding.Sharding:  # pyright: ignore[reportInvalidTypeForm]
     """The sharding that puts an array on this device."""
@@ -18,8 +20,13 @@ def on_one_device(device: jax.Device) -> jax.sharding.Sharding:  # pyright: igno
 
 def current_trace() -> object:
     """A value that is equal only for code under the very same transforms."""
-    core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
-    return core.get_opaque_trace_state(convention="nnx")
+    return _CORE.get_opaque_trace_state(convention="nnx")
+
+
+def innermost_trace() -> object:
+    """Returns JAX's object for the transform that the calling code is directly under."""
+    with _CORE.take_current_trace() as trace:
+        return trace
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:

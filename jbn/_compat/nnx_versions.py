@@ -10,6 +10,7 @@ from flax.nnx.nn import dtypes
 _Class = TypeVar("_Class", bound=type)
 
 _HAS_ACCESSORS = hasattr(nnx.Variable, "get_value")  # 0.11 has only `.value`.
+_VARIABLE_NAMES = "_pytree__nodes"
 NORM_DEFAULTS = {
     k: p.default for k, p in inspect.signature(nnx.BatchNorm.__init__).parameters.items()
 }
@@ -19,9 +20,6 @@ NORM_CASTS_STATISTICS = "promote_dtype" in NORM_DEFAULTS
 ModuleList: Callable[[list[Any]], Any] = getattr(nnx, "List", list)
 REWRITERS = tuple(getattr(nnx, n) for n in ("WeightNorm", "SpectralNorm") if hasattr(nnx, n))
 """Wrappers that rewrite the `nnx.Param`s of the layer inside them at each call."""
-
-VALUE_SLOT: Any = getattr(nnx.Variable, vars(nnx.Variable)["__slots__"][0])
-"""The descriptor of a variable's stored value, through which every read and write goes."""
 
 
 def newer_keywords(**given: object) -> dict[str, Any]:
@@ -52,6 +50,19 @@ def write(variable: nnx.Variable, value: object) -> None:
         variable.set_value(value)
     else:
         variable.value = value
+
+
+def read_raw(variable: nnx.Variable) -> Any:
+    """Returns the value as it is stored: a ref stays a ref, and no hook runs."""
+    return variable.get_raw_value() if _HAS_ACCESSORS else variable.raw_value
+
+
+def write_raw(variable: nnx.Variable, value: object) -> None:
+    """Replaces what is stored: a ref is not written to, and no hook runs."""
+    if _HAS_ACCESSORS:
+        variable.set_raw_value(value)
+    else:
+        variable.raw_value = value
 
 
 def set_metadata(variable: nnx.Variable, name: str, value: object) -> None:
@@ -95,6 +106,7 @@ def delete_variables(module: nnx.Module, *names: str) -> None:
     """Deletes those of these attributes that the module has."""
     for name in vars(module).keys() & names:
         delattr(module, name)
-    # 0.11 keeps the names of deleted variables in a set, which an outer scan would notice.
-    registers = {k: v for k, v in vars(module).items() if isinstance(v, frozenset)}
-    vars(module).update({key: found.difference(names) for key, found in registers.items()})
+    # 0.11 goes on listing a deleted variable, which an outer scan would notice. It has no public
+    # way to take a name off that list.
+    if not _HAS_ACCESSORS and _VARIABLE_NAMES in vars(module):
+        vars(module)[_VARIABLE_NAMES] -= set(names)

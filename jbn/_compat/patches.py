@@ -8,6 +8,8 @@ from typing import ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jbn._compat.taylor import is_under_jet
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _WHERE = jnp.where
@@ -22,14 +24,20 @@ def are_in_place() -> bool:
 
 
 def jit(*static_argnums: int) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """`jax.jit`, but not during an export: the next call would reuse a trace that cannot run."""
+    """Returns a `jax.jit` that steps aside where a cached trace would do harm.
+
+    After an export, the next call would reuse a trace that cannot run. Under `jet`, the function
+    must see that it is.
+    """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         compiled = jax.jit(function, static_argnums=static_argnums)
 
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            return (function if are_in_place() else compiled)(*args, **kwargs)
+            if are_in_place() or is_under_jet():
+                return function(*args, **kwargs)
+            return compiled(*args, **kwargs)
 
         return call
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jbn._compat.taylor import is_under_jet
 from jbn._core.tangents import jvp_of_moving
 from jbn._kernels.layout import Layout
 
@@ -29,7 +30,7 @@ def with_known_devices(
 
     The function must give the same results for every layout, up to rounding.
     """
-    if not layout.guessed or max(layout.shards, default=1) == 1:
+    if not layout.guessed or max(layout.shards, default=1) == 1 or is_under_jet():
         return function(layout, x, *others)
     arrays, tree = jax.tree.flatten((x, *others))
     batch = x.shape[0]

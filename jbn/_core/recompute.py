@@ -5,12 +5,16 @@ from typing import Any, TypeVar
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from jbn._compat.taylor import is_under_jet
+
 _Tree = TypeVar("_Tree")
 _NAME = "jbn_norm_input"
 
 
 def worth_keeping(tree: _Tree) -> _Tree:
     """Marks values for `keep_norm_inputs`. Elsewhere this is the identity, at no cost."""
+    if is_under_jet():
+        return tree
     return jax.tree.map(lambda value: checkpoint_name(value, _NAME), tree)
 
 

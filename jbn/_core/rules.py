@@ -43,17 +43,21 @@ def varying_together(gain: Array, shift: Array, like: Array) -> tuple[Array, Arr
     return gain, shift
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def fenced(kernel: Kernel, fixed: bool, vector: Array) -> Array:
     """`kernel.fence`, which is the identity, with no trace of it in the derivative.
 
-    Inference with `fixed` statistics gets a bare barrier from every kernel, so that an exported
-    program holds no operation of the fence's.
+    Inference with `fixed` statistics gets a bare barrier, so that an exported program holds no
+    operation of the fence's. A kernel that JAX differentiates gets neither.
     """
-    return lax.optimization_barrier(vector) if fixed and kernel.custom_vjp else kernel.fence(vector)
+    return _fenced(kernel, fixed, vector) if kernel.custom_vjp else vector
 
 
-fenced.defjvp(lambda kernel, _, primals, tangents: (fenced(kernel, False, *primals), tangents[0]))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _fenced(kernel: Kernel, fixed: bool, vector: Array) -> Array:
+    return lax.optimization_barrier(vector) if fixed else kernel.fence(vector)
+
+
+_fenced.defjvp(lambda kernel, _, primals, tangents: (_fenced(kernel, False, *primals), *tangents))
 
 
 def summarize(kernel: Kernel, layout: Layout, x: Array, wide: Array, mask: Array | None) -> Summary:

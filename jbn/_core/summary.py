@@ -48,7 +48,7 @@ def from_sums(count: Array, anchor: Array, total: Array, squares: Array) -> Summ
     offset = total / divisor.astype(total.dtype)
     var = squares / divisor - squared(offset)
     # Rounding can leave a constant channel just below 0. Lift the value and keep the derivative.
-    return Summary(count, anchor, offset, var - lax.stop_gradient(jnp.minimum(var, 0)))
+    return Summary(count, anchor, offset, var - jnp.minimum(lax.stop_gradient(var), 0))
 
 
 def _totals(across: Across | None, *terms: Array) -> Any:

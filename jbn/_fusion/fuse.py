@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jbn._compat.taylor import is_under_jet
 from jbn._core import checks
 from jbn._fusion import foreign, trees
 from jbn._fusion.evaluate import evaluate, holds_norm
@@ -110,6 +111,8 @@ def call_fused(call: Callable[[], R], input_statistics: bool, *, strict: bool = 
     if tracing.value is not None:
         with tracing(input_statistics and tracing.value):
             return call()
+    if is_under_jet():  # It has no rules for what the rewrites are made of.
+        return call()
     returned = []
 
     def arrays() -> list[Any]:

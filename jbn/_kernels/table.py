@@ -6,6 +6,7 @@ from types import MappingProxyType
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jbn._compat.taylor import is_under_jet
 from jbn._kernels import gpu, gpu_rows, machines, portable
 from jbn._kernels.kernel import Kernel
 from jbn._kernels.machines import Machine
@@ -39,7 +40,8 @@ def select(name: str | None, dtype: DTypeLike) -> Kernel:
     """Returns the kernel for `implementation=name` and arithmetic in `dtype`."""
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     if name is None:
-        return portable.AUTODIFF if is_complex else IMPLEMENTATIONS[default_name()]
+        is_plain = is_complex or is_under_jet()
+        return portable.AUTODIFF if is_plain else IMPLEMENTATIONS[default_name()]
     if not isinstance(name, str) or name not in IMPLEMENTATIONS:
         choices = ", ".join(map(repr, IMPLEMENTATIONS))
         raise ValueError(

@@ -14,7 +14,7 @@ from jax import Array
 from jax.core import Tracer
 
 from jbn._compat.jax_versions import current_trace
-from jbn._compat.nnx_versions import VALUE_SLOT, delete_variables
+from jbn._compat.nnx_versions import delete_variables, read_raw, write_raw
 from jbn._core.state import State
 from jbn._layer.pools import Pool
 from jbn._layer.step import empty_pool
@@ -124,13 +124,13 @@ def accumulate(model: nnx.Module) -> Iterator[None]:
 
 
 def _open(norm: nnx.BatchNorm, pool: Pool) -> None:
-    if isinstance(VALUE_SLOT.__get__(norm.mean), jax.Ref):
+    if isinstance(read_raw(norm.mean), jax.Ref):
         # A step on refs returns nothing, so the pool must be written in place too.
         like = norm.mean.get_metadata()
         refs = jax.tree.map(lambda a: nnx.BatchStat.from_metadata(jax.new_ref(a), like), pool)
         return setattr(norm, POOL, nnx.data(refs))
     variable = _EARLIER_POOLS.setdefault(norm, nnx.BatchStat(None))
-    VALUE_SLOT.__set__(variable, pool)
+    write_raw(variable, pool)
     setattr(norm, POOL, variable)
 
 
@@ -140,7 +140,7 @@ def _chosen(count: Array, pending: State, state: State) -> State:
 
 
 def _arrays(norm: nnx.BatchNorm) -> tuple[Any, Array]:
-    return VALUE_SLOT.__get__(norm.var), pool_of(norm).moments.count
+    return read_raw(norm.var), pool_of(norm).moments.count
 
 
 def _pooled_elsewhere(norms: dict[str, nnx.BatchNorm], made: list[tuple[str, Any]]) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from flax import nnx
 
-from jbn._compat.nnx_versions import VALUE_SLOT
+from jbn._compat.nnx_versions import read_raw, write_raw
 from jbn._fusion import trees
 from jbn._fusion.fuse import Fused, call_fused, explain
 from jbn._fusion.report import FusionReport
@@ -114,8 +114,8 @@ def call_on_models(
 def _share_refs(originals: list[Any], copies: list[Any]) -> None:
     """A ref is written in place, so the copies must write to the originals' own."""
     for (_, old), (_, new) in zip(nnx.iter_graph(originals), nnx.iter_graph(copies), strict=True):
-        if isinstance(old, nnx.Variable) and isinstance(ref := VALUE_SLOT.__get__(old), jax.Ref):
-            VALUE_SLOT.__set__(new, ref)
+        if isinstance(old, nnx.Variable) and isinstance(ref := read_raw(old), jax.Ref):
+            write_raw(new, ref)
 
 
 def _contents(nodes: list[Any]) -> tuple[object, Any]:

@@ -12,7 +12,8 @@ import jax
 from flax import nnx
 from jax.core import Tracer
 
-from jbn._compat.nnx_versions import VALUE_SLOT, read_through
+from jbn._compat import value_slot
+from jbn._compat.nnx_versions import read_through
 
 
 class _Forward(NamedTuple):
@@ -38,7 +39,7 @@ def is_retired(variable: object) -> bool:
 
 def latest(variable: nnx.Variable) -> nnx.Variable:
     """The variable that the model has now in the place of this one."""
-    value = VALUE_SLOT.__get__(variable)
+    value = value_slot.content(variable)
     return latest(value.successor) if isinstance(value, _Forward) else variable
 
 
@@ -48,18 +49,10 @@ def original_class(variable: nnx.Variable) -> Any:
 
 
 def _stored(variable: nnx.Variable) -> Any:
-    value = VALUE_SLOT.__get__(live := latest(variable))
+    live = latest(variable)
+    value = value_slot.content(live)
     # A compiled step would write to a ref with no Python in between.
     return value[...] if live is not variable and isinstance(value, jax.Ref) else value
-
-
-def _store_once(variable: nnx.Variable, value: object) -> None:
-    """Flax fills the slot when it makes a copy. Any later write is refused."""
-    try:
-        VALUE_SLOT.__get__(variable)
-    except AttributeError:
-        return VALUE_SLOT.__set__(variable, value)
-    refuse()
 
 
 def _outside_transforms(value: object) -> object:
@@ -71,7 +64,7 @@ def _retired(cls: type) -> type:
     namespace = {
         "__slots__": (),
         _ORIGINAL: cls,
-        VALUE_SLOT.__name__: property(_stored, _store_once),
+        **value_slot.overridden(_stored, refuse),
         "__reduce_ex__": lambda self, _: (cls.from_metadata, (_stored(self), self.get_metadata())),
         **dict.fromkeys(["__setitem__", "set_value", "update_from_state"], refuse),
     }
@@ -81,4 +74,4 @@ def _retired(cls: type) -> type:
 def retire(variable: nnx.Variable, successor: nnx.Variable) -> None:
     """From now on, `variable` shows the value of `successor`, and cannot be trained."""
     object.__setattr__(variable, "__class__", _retired(original_class(variable)))
-    VALUE_SLOT.__set__(variable, _Forward(successor))
+    value_slot.fill(variable, _Forward(successor))

@@ -10,7 +10,7 @@ from flax.typing import Dtype
 from jax.typing import ArrayLike
 
 from jbn._compat import nnx_versions
-from jbn._compat.nnx_versions import VALUE_SLOT, read, set_metadata, write
+from jbn._compat.nnx_versions import read, read_raw, set_metadata, write, write_raw
 from jbn._core.state import State
 from jbn._layer.pools import Pool
 from jbn._layer.step import Role, as_state
@@ -94,7 +94,7 @@ def store(norm: nnx.BatchNorm, new: State) -> None:
         if (variable := getattr(norm, name, None)) is None:
             continue
         if is_narrow(variable):
-            if isinstance(VALUE_SLOT.__get__(variable), jax.Ref):
+            if isinstance(read_raw(variable), jax.Ref):
                 raise TypeError(
                     f"The norm's `{name}` is a ref of half precision, in which an average would "
                     "stall. Call `jbn.nnx.convert(model)` after casting, which widens it."
@@ -106,18 +106,18 @@ def store(norm: nnx.BatchNorm, new: State) -> None:
 
 def is_narrow(variable: nnx.Variable) -> bool:
     """Whether the variable holds floats of less than 32 bits."""
-    dtype = getattr(VALUE_SLOT.__get__(variable), "dtype", jnp.dtype(bool))
+    dtype = getattr(read_raw(variable), "dtype", jnp.dtype(bool))
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def widen(variable: nnx.Variable) -> None:
     """Makes half-precision statistics float32. The layer's output keeps its dtype."""
     if is_narrow(variable):
-        set_metadata(variable, _CAST_TO, (old := VALUE_SLOT.__get__(variable)).dtype.name)
+        set_metadata(variable, _CAST_TO, (old := read_raw(variable)).dtype.name)
         if isinstance(old, jax.ShapeDtypeStruct):
             return write(variable, old.update(dtype=jnp.float32))
         new = old[...].astype(jnp.float32)
-        VALUE_SLOT.__set__(variable, jax.new_ref(new) if isinstance(old, jax.Ref) else new)
+        write_raw(variable, jax.new_ref(new) if isinstance(old, jax.Ref) else new)
 
 
 def add_domains(norm: nnx.BatchNorm, rows: int) -> None:

@@ -6,7 +6,13 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jbn._compat.nnx_versions import VALUE_SLOT, ignore_writes, read, read_through, set_metadata
+from jbn._compat.nnx_versions import (
+    ignore_writes,
+    read,
+    read_raw,
+    read_through,
+    set_metadata,
+)
 from jbn._layer.step import without_gradient
 from jbn._selection.nnx_graph import Graph
 from jbn.nnx._retired import latest, original_class
@@ -80,7 +86,7 @@ def successor(variable: nnx.Variable, frozen: bool = False) -> nnx.Variable:
     cls = metadata.pop(_ORIGINAL_TYPE, nnx.Param) if issubclass(cls, Frozen) else cls
     if frozen:
         metadata |= {} if cls is nnx.Param else {_ORIGINAL_TYPE: cls}
-    value = VALUE_SLOT.__get__(variable)
+    value = read_raw(variable)
     value = jax.new_ref(value[...]) if isinstance(value, jax.Ref) else value
     return (Frozen if frozen else cls).from_metadata(value, metadata)
 

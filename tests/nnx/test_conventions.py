@@ -109,3 +109,25 @@ def test_follow_widens_statistics():
     jbn.nnx.follow(target, source, 1e-3)
     close(target.var[...], 0.999 + 1e-3 * source.var[...], 1e-6)
     assert changed(before, target) and target.scale[...].dtype == "bfloat16"
+
+
+@pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no hijax variables")
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_layer_runs_on_hijax_variables_as_flaxs_does(transform):
+    def after_a_step(api, transform):
+        with nnx.var_defaults(hijax=True):
+            norm = api.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+        y = transform(lambda norm, x: norm(x))(norm, jnp.arange(12.0).reshape(4, 3))
+        return y, norm.mean[...], norm.var[...]
+
+    ours, flaxs = after_a_step(jbn.nnx, transform), after_a_step(nnx, lambda f: f)
+    for got, want in zip(ours, flaxs, strict=True):
+        assert jnp.allclose(got, want, atol=1e-5)
+
+
+def test_accumulate_leaves_a_users_frozenset_alone():
+    norm = jbn.nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    norm.tags = frozenset({"pooled", "other"})
+    with jbn.nnx.accumulate(norm):
+        norm(jnp.arange(12.0).reshape(4, 3))
+    assert norm.tags == {"pooled", "other"}

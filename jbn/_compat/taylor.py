@@ -1,0 +1,14 @@
+"""Working under `jax.experimental.jet`, which takes only JAX's plainest primitives.
+
+It has no rule for a checkpoint's name or a barrier, and it fails on any custom derivative.
+"""
+
+import sys
+
+from jbn._compat.jax_versions import innermost_trace
+
+
+def is_under_jet() -> bool:
+    """Whether the calling code is being expanded by `jet`, with no other transform in between."""
+    jet = sys.modules.get("jax.experimental.jet")
+    return jet is not None and isinstance(innermost_trace(), jet.JetTrace)
