@@ -87,7 +87,8 @@ def step(
         raise ValueError(
             f"The layer has `num_domains={domain.rows}`, but its statistics have shape "
             f"{whole.mean.shape}: expected one row for each domain. To start each from these, "
-            f"use `jax.tree.map(lambda a: jnp.stack([a] * {domain.rows}), batch_stats)`."
+            f"use `jax.tree.map(lambda a: jnp.stack([a] * {domain.rows}, {-1 - whole.mean.ndim}), "
+            "batch_stats)` on the statistics of the layers that have domains."
         )
     if options.training and is_bound(options.axis_name):
         domain = domain.agreed(find_peers(options.axis_name, options.axis_index_groups))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jbn._porting.differences import Gap, Gaps, arrangements, difference, relative, wide
 from jbn._porting.flow import Use, Values
+from jbn._porting.formulas import other_formula
 from jbn._porting.layers import Layer, ported
 from jbn._porting.model_runners import Both
 from jbn._porting.pairing import Pairing
@@ -33,6 +34,11 @@ def find_cause(
                 return cause
             if gap.input_differs and (cause := _lone_layer(partner.parents, use.parents, pairing)):
                 return cause
+            if use.layer.is_norm and not gap.input_differs:
+                wanted = source.outputs[partner.number]
+                cause = other_formula(use.layer, partner.layer, gap, inputs[1], wanted)
+                if cause:
+                    return cause
             cause = _in_the_layer(use.layer, partner.layer, gap, *inputs)
             return cause or _before(repr(use.layer.name), use.parents, gap, *inputs)
     if cause := _lone_layer(both.source.run.uses, both.target.run.uses, pairing):
@@ -121,7 +127,10 @@ def _in_the_layer(
     mine, other = ours.info.epsilon, theirs.info.epsilon
     if mine is not None and other is not None and mine != other:
         return f"Epsilon: {ours.name!r} has {mine:g}, and the source's {theirs.name!r} {other:g}."
-    setting = "Epsilon or axis" if ours.is_norm or ours.info.kind == "other_norm" else "A setting"
+    is_norm = ours.is_norm or ours.info.kind == "other_norm"
+    setting = "Epsilon or axis" if is_norm else "A setting"
+    if is_norm and other is None:  # The source's may be hand-written.
+        setting = "Epsilon or axis, or the formula"
     return f"{setting}: {ours.name!r} has the source's input and weights, and another output."
 
 

@@ -127,7 +127,8 @@ def _unpaired(both: Both, theirs: list[Layer], ours: list[Layer]) -> str:
         list(dict.fromkeys(use.layer for use in side.run.uses)) for side in both[:2]
     )
     sections = [
-        "The models do not use the same layers. Make them agree, or write `rename` yourself.",
+        "The models do not use the same layers. Make them agree; or write `rename` yourself, and "
+        "confirm it with `jbn.compare`.",
         listing(
             "Without a partner in the source",
             [line(o, [t for t in used_theirs if moves(t, o)]) for o in ours],

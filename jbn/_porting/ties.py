@@ -192,6 +192,7 @@ def _ambiguity(members: list[Use], candidates: list[Use]) -> str:
     return listing(
         "The pairing is ambiguous: these parallel layers have the same shapes, and trying the "
         "source's weights in them did not show which is which. Use an `x` with varied values, mend "
-        "what else differs between the models, or write `rename` yourself. The candidates are",
+        "what else differs between the models, or write `rename` yourself and confirm it with "
+        "`jbn.compare`. The candidates are",
         [f"for {use.layer}: {names}" for use in members],
     )

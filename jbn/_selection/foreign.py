@@ -42,7 +42,8 @@ def pairs(statistics: Collection[str]) -> dict[str, tuple[str, str]]:
 
 ADVICE = (
     "A hand-written norm gets `fuse`'s speed as it is. For the other tools, replace it by a "
-    "`BatchNorm`, and move its weights with `jbn.transfer`."
+    "`BatchNorm`, move its weights with `jbn.transfer`, and confirm with `jbn.compare` that the "
+    "two models agree."
 )
 
 

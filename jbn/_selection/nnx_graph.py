@@ -37,7 +37,7 @@ class Graph:
             if isinstance(node, nnx.Variable) and node.get_metadata().get("hijax"):
                 raise TypeError(
                     f"{path!r} is one of Flax's experimental hijax variables, which jbn's tools do "
-                    "not support. Call `nnx.with_vars(model, hijax=False)` first."
+                    "not support. Use the copy that `nnx.with_vars(model, hijax=False)` returns."
                 )
         return cls(
             {path: node for path, node in nodes if isinstance(node, nnx.Variable)},

@@ -1,7 +1,7 @@
 """What to tell someone who moves weights between norms with and without `num_domains`."""
 
 KEEP_ONE = (
-    "keep one domain's row of each statistic: in linen `jax.tree.map(lambda s: s[k], "
+    "keep one domain's row of each statistic that has rows: in linen `jax.tree.map(lambda s: s[k], "
     "batch_stats)`, and in NNX the same on `nnx.state(copy, nnx.BatchStat)`, followed by "
     "`nnx.update`"
 )

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from jbn._selection.flax_models import Slot
 from jbn._selection.leaves import COLLECTIONS, Key
@@ -22,6 +23,7 @@ _TRAINING_STATE = re.compile(
     r"|(\w+_)?rngs?(_states?)?",
     re.IGNORECASE,
 )
+_COUNTER = re.compile(r"step|count|iter|batches|updates|^[nt]$", re.IGNORECASE)
 _METADATA = re.compile(r"config|meta(data)?|hparams|hyper_parameters|metrics|history")
 _METRIC = re.compile(
     r"best\w*|(\w+_)?(acc|accuracy|loss|lr|learning_rate|metric|score|version|seed)\d*"
@@ -55,6 +57,7 @@ class Matching:
     paired: list[Entry]
     unpaired: list[Entry]
     displaced: list[Entry]  # Their place went to a tensor that `rename` sent there.
+    counters: list[Entry]  # Those of `unpaired` that may be a norm's count, under another name.
 
 
 class _Matcher:
@@ -73,10 +76,10 @@ class _Matcher:
             if unwrap:
                 bare = (*(s for s in bare[:-1] if s not in self.wrappers), bare[-1])
             if renamed := self.rename(bare):
-                found.append(Entry(key, bare, renamed, self._slot(renamed)))
+                found.append(Entry(key, bare, renamed, self.slot_for(renamed)))
         return found
 
-    def _slot(self, key: Key) -> Slot | None:
+    def slot_for(self, key: Key) -> Slot | None:
         names = flax_names(key[-1])
         bare = tuple(s for s in key[:-1] if s not in INNER_WRAPPERS)
         for parent in (key[:-1], bare, tuple(s for s in bare if s not in COLLECTIONS)):
@@ -92,6 +95,8 @@ def flax_names(name: str) -> list[str]:
     """What a target may call a leaf of the source, the likeliest first."""
     if name == "weight":
         return [name, *WEIGHT_NAMES]
+    if name == "depthwise_kernel":  # Keras 2's name, also in a layer that has no other kernel.
+        return [name, "kernel"]
     # A file of Keras's may leave open which of several variables it holds.
     return list(dict.fromkeys([name, *(FLAX_NAMES.get(n, n) for n in name.split("_or_"))]))
 
@@ -145,12 +150,31 @@ def place_tensors(source: Weights, slots: list[Slot], rename: Rename | None) -> 
     if clashes:
         title = "Several tensors go to one leaf. Drop all but one with rename={name: None}"
         raise TransferError(listing(title, clashes))
-    unpaired = [
-        entry
-        for entry in entries
-        if not entry.slot and not _is_bookkeeping(entry, source, best.prefix)
-    ]
-    return Matching(paired, unpaired, [] if best.chosen else displaced)
+    homeless = [entry for entry in entries if not entry.slot]
+    counters = [e for e in homeless if _may_be_a_missing_count(e, source, matcher, claims.keys())]
+    unpaired = [e for e in homeless if e in counters or not _is_bookkeeping(e, source, best.prefix)]
+    return Matching(
+        paired=paired,
+        unpaired=unpaired,
+        displaced=[] if best.chosen else displaced,
+        counters=counters,
+    )
+
+
+def _may_be_a_missing_count(
+    entry: Entry, source: Weights, matcher: _Matcher, filled: Container[str]
+) -> bool:
+    """Whether the tensor is named as a counter, in a norm whose `count` would get nothing."""
+    layer = entry.renamed[:-1]
+    count, var = (matcher.slot_for((*layer, name)) for name in ("count", "var"))
+    if count is None or var is None or count.path in filled or var.path not in filled:
+        return False
+    return is_counter(entry.key, source.tensors[entry.key].shape)
+
+
+def is_counter(key: Key, shape: tuple[int, ...]) -> bool:
+    """Whether the tensor is one number, with a name such as `steps` or `num_updates`."""
+    return math.prod(shape) == 1 and _COUNTER.search(key[-1]) is not None
 
 
 def _without_absent_wrappers(rename: Rename | None, source: Weights) -> Rename | None:

@@ -52,7 +52,8 @@ def statistics_left_behind(
     )
     return listing(
         "A norm's parameters are wrong without its running statistics. Pass all variables "
-        "(`batch_stats`, or the buffers), or leave these layers out with `where`",
+        "(`batch_stats`, or the buffers), or leave these layers out with `where`. Then confirm the "
+        "result with `jbn.compare`",
         lines,
     )
 

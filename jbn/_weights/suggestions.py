@@ -1,6 +1,7 @@
 """Proposals for `rename`, from the shapes of what is left over on each side."""
 
 import collections
+import math
 from collections.abc import Iterator, Mapping
 
 from jbn._selection.leaves import Key
@@ -57,6 +58,9 @@ def _signatures(shapes: Mapping[Key, tuple[int, ...]]) -> dict[Key, frozenset[ob
     layers = collections.defaultdict(set)
     for key in sorted(shapes, key=len):
         name = FLAX_NAMES.get(key[-1], key[-1])
-        sizes = sorted(size for size in shapes[key] if size != 1)
+        shape = shapes[key]
+        if name == "depthwise_kernel":  # Keras 2 keeps channels and their copies on two axes.
+            name, shape = "kernel", (*shape[:-2], math.prod(shape[-2:]))
+        sizes = sorted(size for size in shape if size != 1)
         layers[key[:-1]].add(("weight" if name in WEIGHT_NAMES else name, *sizes))
     return {layer: frozenset(leaves) for layer, leaves in layers.items()}

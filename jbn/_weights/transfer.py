@@ -17,6 +17,7 @@ from jbn._weights.formats.table import open_checkpoint
 from jbn._weights.frameworks.table import framework_of
 from jbn._weights.hub import locate
 from jbn._weights.idle_keys import check_keys
+from jbn._weights.matching import is_counter
 from jbn._weights.plan import Plan, make_plan
 from jbn._weights.report import TransferError, TransferReport, listing
 from jbn._weights.tensors import Weights
@@ -132,13 +133,17 @@ def _faults(source: Weights, model: FlaxModel, plan: Plan, strict: bool) -> list
     ]
     nothing = all(entry.slot and entry.slot.index in plan.counters for entry in plan.copies)
     if nothing:
-        faults.append(f"Nothing in the source matched the target: {report}")
+        faults.append(
+            "Nothing in the source matched the target. If they name their layers differently, pass "
+            f"`rename`, which `jbn.match` finds for a live model: {report}"
+        )
         if not report.unexpected:
             faults.append(listing("The source has", [entry.path for entry in plan.unpaired]))
     elif strict and (report.missing or report.unexpected or report.mismatched):
         faults.append(
             "The source does not fit the target. Map names with `rename`, take a part with "
-            f"`where`, or accept this with `strict=False`: {report}"
+            "`where`, or accept this with `strict=False`. Then confirm the result with "
+            f"`jbn.compare`: {report}"
         )
     return list(filter(None, faults))
 
@@ -152,17 +157,26 @@ def _suggestion(
 ) -> tuple[dict[str, str | None] | None, str]:
     """A `rename` that copies all that this one does and more, and the sentence that offers it."""
     given = dict(rename) if isinstance(rename, Mapping) else {}
+    best, best_plan = given, plan
     before = {(entry.key, entry.slot) for entry in plan.copies}
-    best, most = None, len(before)
+
+    def consider(rules: dict[str, str | None]) -> None:
+        nonlocal best, best_plan
+        with contextlib.suppress(TransferError):
+            tried = make_plan(source, model, rules, where)
+            keeps_all = before <= {(entry.key, entry.slot) for entry in tried.copies}
+            if keeps_all and len(tried.copies) > len(best_plan.copies):
+                best, best_plan = rules, tried
+
+    # A layer has the same shapes whether or not it counts its updates.
+    shapes = {entry.bare: source.tensors[entry.key].shape for entry in plan.unpaired}
     for rules in suggestions.proposals(
-        {entry.bare: source.tensors[entry.key].shape for entry in plan.unpaired},
+        {key: shape for key, shape in shapes.items() if not is_counter(key, shape)},
         {slot.short_key: tuple(model.leaves[slot.index].shape) for slot in plan.missing},
     ):
-        with contextlib.suppress(TransferError):
-            copies = make_plan(source, model, given | rules, where).copies
-            if len(copies) > most and before <= {(entry.key, entry.slot) for entry in copies}:
-                best, most = given | rules, len(copies)
-    if best is None:
+        consider(given | rules)
+    consider(best | {entry.bare[-1]: "count" for entry in best_plan.matching.counters})
+    if best_plan is plan:
         return None, ""
     if len(best) > _MAX_SHOWN:
         return best, (
@@ -194,7 +208,11 @@ def _new_leaves(source: Weights, model: FlaxModel, plan: Plan) -> list[Any]:
         del values
     faults = [
         listing("Values overflow the target's dtype. Build it with a wider one", overflows),
-        listing("The target ties weights that differ in the source. Pick one with `where`", untied),
+        listing(
+            "The target ties weights that differ in the source. Pick one with `where`, and confirm "
+            "the result with `jbn.compare`",
+            untied,
+        ),
     ]
     if any(faults):
         raise TransferError("\n".join(filter(None, faults)), plan.report)

@@ -174,6 +174,7 @@ def _build(
         lambda: ResNet(parts._replace(rngs=nnx.Rngs(0)), block, depths, num_classes, recompute)
     )
     model.fc = parts.head(model.fc.in_features, num_classes)
+    model = _with_backbone(file, model)
     try:
         model, _ = transfer(file, model, where="fc")
     except TransferError as error:
@@ -182,9 +183,26 @@ def _build(
         report = error.report
         if report is None or (not report.mismatched and (report.copied or error.rename)):
             raise
-    model, _ = transfer(file, model, where=lambda path: not path.startswith("fc/"))
     model.eval()
     return model
+
+
+def _with_backbone(file: os.PathLike[str] | str, model: ResNet) -> ResNet:
+    """Loads all but the head. Beside those, the file may hold tensors of other models."""
+    try:
+        return transfer(file, model, where=lambda path: not path.startswith("fc/"))[0]
+    except TransferError as error:
+        if error.report is None or error.report.copied:
+            raise
+    try:
+        # No name fits. Without `where`, the error counts all that the file holds.
+        return transfer(file, model)[0]
+    except TransferError as error:
+        error.add_note(
+            "`weights` takes torchvision's names. For others, build the model without `weights`, "
+            "and call `jbn.transfer` with a `rename`."
+        )
+        raise
 
 
 def resnet18(

@@ -46,7 +46,9 @@ def recalibrate(
     if not (norms := adapter.updating_norms()) and not adapter.bridged:
         raise ValueError(
             "`recalibrate` has nothing to do: every norm is frozen, or does not update or keep "
-            "statistics. Call `jbn.nnx.unfreeze(model, params=False)` first."
+            "statistics. For frozen norms, call `jbn.nnx.unfreeze(model, params=False)` first, and "
+            "`freeze` again afterwards. For `update_stats=False`, call "
+            "`jbn.nnx.convert(model, update_stats=True)`."
         )
     states = calibration.recalibrate(adapter, batches, own_call=call is not None, progress=progress)
     with all_or_nothing(adapter.graph.nodes):

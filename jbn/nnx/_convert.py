@@ -20,6 +20,11 @@ from jbn.nnx._variables import resolved
 
 _ADDED = {**ADDED_OPTIONS, "frozen_stats": False}
 
+FROM_ONE_DOMAIN = (
+    "Build a model without domains, and load it with `jbn.transfer`, whose error shows how to "
+    "keep one domain's row. Then `convert` can give it any number."
+)
+
 
 def convert(model: nnx.Module, where: paths.Where = "*", **options: object) -> None:
     """Turns the model's `nnx.BatchNorm` layers into `jbn.nnx.BatchNorm`, in place.
@@ -75,7 +80,7 @@ def convert(model: nnx.Module, where: paths.Where = "*", **options: object) -> N
         if (rows := options_of(norm)["num_domains"]) not in (None, new["num_domains"]):
             raise ValueError(
                 f"{label(path)} has statistics for {rows} domains, and `convert` cannot tell which "
-                f"to keep for `num_domains={new['num_domains']}`. Build a new model, and copy rows."
+                f"to keep for `num_domains={new['num_domains']}`. {FROM_ONE_DOMAIN}"
             )
         if new["domain"] is not None:
             checked_domain(new["num_domains"], new["domain"])
@@ -128,7 +133,8 @@ def check_convertible(norms: Mapping[str, nnx.BatchNorm]) -> None:
             name = type(norm).__name__
             raise TypeError(
                 f"{label(path)} is a {name}, a subclass of `nnx.BatchNorm` whose own behaviour "
-                f"would be lost. Derive {name} from `jbn.nnx.BatchNorm`, or leave the layer out."
+                f"would be lost. Leave the layer out; or derive {name} from `jbn.nnx.BatchNorm`, "
+                "and confirm with `jbn.compare` that the two models agree."
             )
 
 

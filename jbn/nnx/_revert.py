@@ -4,7 +4,7 @@ from flax import nnx
 
 from jbn._layer.options import ADDED_OPTIONS
 from jbn._selection.nnx_graph import Graph, all_or_nothing, label, reconnected
-from jbn.nnx._convert import disown
+from jbn.nnx._convert import FROM_ONE_DOMAIN, disown
 from jbn.nnx._freeze import frozen_paths, unfreeze
 from jbn.nnx._layer import BatchNorm, options_of
 from jbn.nnx._statistics import pool_of
@@ -35,7 +35,8 @@ def revert(model: nnx.Module) -> None:
         if type(norm) is not BatchNorm:
             raise TypeError(
                 f"{label(path)} is a {type(norm).__name__}, a subclass of `jbn.nnx.BatchNorm` "
-                "whose own behaviour would be lost. Replace that layer yourself."
+                "whose own behaviour would be lost. Replace that layer yourself, and confirm with "
+                "`jbn.compare` that the two models agree."
             )
         if pool_of(norm):
             raise ValueError("`revert` cannot change a layer inside `accumulate`: call it after.")
@@ -43,9 +44,13 @@ def revert(model: nnx.Module) -> None:
         lacking = {name: value for name, value in flaxs.items() if options[name] != value}
         if lacking := lacking | ({"momentum": 0.99} if norm.momentum is None else {}):
             name, value = next(iter(lacking.items()))
+            advice = (
+                f"If the model is right without it, call `jbn.nnx.convert(model, {name}={value})` "
+                "first. Confirm that with `jbn.compare`, against an `nnx.clone` from before."
+            )
             raise ValueError(
-                f"{label(path)} has `{name}={options[name]!r}`, which Flax's layer lacks. If the "
-                f"model is right without it, call `jbn.nnx.convert(model, {name}={value})` first."
+                f"{label(path)} has `{name}={options[name]!r}`, which Flax's layer lacks. "
+                f"{FROM_ONE_DOMAIN if name == 'num_domains' else advice}"
             )
     if frozen_paths(model):
         unfreeze(model)

@@ -170,3 +170,20 @@ def test_keras_is_never_imported_so_no_lambda_runs(keras, tmp_path):
         "assert 'keras' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("multiplier", [1, 2])
+@pytest.mark.parametrize("name", ["depthwise", "other"])
+def test_a_depthwise_kernel_of_keras_2(tmp_path, multiplier, name):
+    h5py = pytest.importorskip("h5py")
+    kernel = np.random.default_rng(0).normal(size=(3, 3, 3, multiplier)).astype(np.float32)
+    with h5py.File(file := tmp_path / "old.h5", "w") as stored:
+        stored[f"{name}/{name}/depthwise_kernel:0"] = kernel
+    options = dict(feature_group_count=3, use_bias=False, rngs=nnx.Rngs(0))
+    target = Holder(depthwise=nnx.Conv(3, 3 * multiplier, (3, 3), **options))
+    rename = None if name == "depthwise" else refusal(file, target).rename
+    model, _ = jbn.transfer(file, target, rename=rename)
+    # Keras puts the outputs of one input channel side by side.
+    for channel, copy in np.ndindex(3, multiplier):
+        got = model.depthwise.kernel[...][:, :, 0, channel * multiplier + copy]
+        np.testing.assert_array_equal(got, kernel[:, :, channel, copy])

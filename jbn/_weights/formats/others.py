@@ -6,6 +6,7 @@ from jbn._weights.formats.format import Look
 from jbn._weights.formats.torch import SAVE_AGAIN
 
 _UNPACK = "Unpack it, and pass the checkpoint inside."
+_EXPORTED_PROGRAM = re.compile(r"[^/]+/archive_format|serialized_exported_program\.json")
 _BY_START = {
     rb"\Z": "is empty. Save or download it again.",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
@@ -22,6 +23,11 @@ _BY_START = {
 
 def what_it_is(look: Look) -> str | None:
     """The end of a sentence about a file that is known to be something else, and what to do."""
+    if any(map(_EXPORTED_PROGRAM.fullmatch, look.members)):
+        return (
+            "is a program from `torch.export`, and loading it can run code. Where you trust it, "
+            "pass `torch.export.load(file).state_dict`."
+        )
     if look.members:
         return f"is a zip archive of other files, such as {look.members[0]!r}. {_UNPACK}"
     return next((v for k, v in _BY_START.items() if re.match(k, look.start, re.DOTALL)), None)

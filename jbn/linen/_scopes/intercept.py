@@ -217,6 +217,6 @@ def _check_subclass(norm: nn.BatchNorm) -> None:
     if orders.converted and orders.survey != "diagnose" and not rules.was_recorded(norm):
         raise TypeError(
             f"{type(norm).__name__} at {paths.join(norm.path)!r} is a BatchNorm whose `__call__` "
-            "never reaches Flax's, so jbn cannot take it over. Have it call `super().__call__`, "
-            "or leave it out of `where`."
+            "never reaches Flax's, so jbn cannot take it over. Leave it out of `where`; or have "
+            "it call `super().__call__`, and confirm with `jbn.compare` that the two models agree."
         )
