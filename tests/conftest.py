@@ -41,6 +41,18 @@ def free_launches(monkeypatch):
     monkeypatch.setattr("jbn._fusion.costs._INPUT_STATISTICS_LAUNCHES", 0)
 
 
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
+
+
+@pytest.fixture
+def keras():
+    return pytest.importorskip("keras")
+
+
 hypothesis.settings.register_profile(
     "jbn",
     derandomize=True,

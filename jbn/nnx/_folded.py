@@ -100,8 +100,8 @@ class FoldedNorm(nnx.Module):
         if any(given is not None for given in (domain, scale, bias)):
             raise ValueError(
                 "A folded norm was called with `domain`, `scale` or `bias`, but its own are in "
-                "the kernel. Give `folded` an example call that passes them, and it will leave this "
-                "norm as it is."
+                "the kernel. Give `folded` an example call that passes them, and it will leave "
+                "this norm as it is."
             )
         if self.folded_norm is not None:
             if not isinstance(x, _Normalized) or x.norm != self.folded_norm:

@@ -13,6 +13,7 @@ from jbn._compat.nnx_versions import (
     read_through,
     set_metadata,
 )
+from jbn._compat.optimizer_writes import updating_optimizer
 from jbn._layer.step import without_gradient
 from jbn._selection.nnx_graph import Graph
 from jbn.nnx._retired import latest, original_class
@@ -23,18 +24,11 @@ _ORIGINAL_TYPE = "unfrozen_type"
 
 
 def _is_called_by_optimizer() -> bool:
-    """Whether the `update` of an optimizer whose `wrt` may match `Frozen` is on the call stack.
-
-    Its weight decay needs no gradient. It writes just as loading does, and Flax has no hook that
-    tells the two apart.
-    """
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        if frame.f_code.co_name == "update" and frame.f_code.co_argcount:
-            caller = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(caller, nnx.Optimizer):
-                return not isinstance(caller.wrt, type) or issubclass(Frozen, caller.wrt)
-    return False
+    """Whether the present write comes from an optimizer whose `wrt` may match `Frozen`."""
+    optimizer = updating_optimizer()
+    if optimizer is None:
+        return False
+    return not isinstance(optimizer.wrt, type) or issubclass(Frozen, optimizer.wrt)
 
 
 @ignore_writes(_is_called_by_optimizer)

@@ -166,11 +166,6 @@ def test_a_resnet_from_a_file_with_other_names(tmp_path):
     )
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def in_torch(torch, **settings):
     class TorchNet(torch.nn.Module):
         def __init__(self):

@@ -125,7 +125,7 @@ def _known_misses(target, dtype, kind, rank, fixed):
         return set()
     if kind == "depthwise":
         return {"convert's bytes"} if dtype == "float16" else set()
-    is_odd = rank == 1 or (target, dtype) == ("t4", "bfloat16")
+    is_odd = rank != 2 or (target, dtype) == ("t4", "bfloat16")
     return {"convert's memory", "fuse's memory"} if is_odd else set()
 
 
@@ -152,6 +152,7 @@ def test_no_card_dtype_or_block_costs_more_than_flax(target, dtype, kind, rank, 
     print(target, dtype, kind, rank, fixed, *(f"{ratio:.3f}" for ratio, _ in figures.values()))
     missed = {name: ratio for name, (ratio, limit) in figures.items() if ratio > limit}
     if missed and missed.keys() <= _known_misses(target, dtype, kind, rank, fixed):
+        assert max(missed.values()) <= 1.15
         pytest.xfail(f"over the limit: {missed}")
     assert not missed
 

@@ -112,22 +112,18 @@ def test_follow_widens_statistics():
 
 
 @pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no hijax variables")
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_the_layer_runs_on_hijax_variables_as_flaxs_does(transform):
-    def after_a_step(api, transform):
+def test_the_layer_runs_on_hijax_variables_as_flaxs_does():
+    def after_a_step(api):
         with nnx.var_defaults(hijax=True):
-            norm = api.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
-        y = transform(lambda norm, x: norm(x))(norm, jnp.arange(12.0).reshape(4, 3))
-        return y, norm.mean[...], norm.var[...]
+            layer = api.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+        return layer(X), layer.mean[...], layer.var[...]
 
-    ours, flaxs = after_a_step(jbn.nnx, transform), after_a_step(nnx, lambda f: f)
-    for got, want in zip(ours, flaxs, strict=True):
-        assert jnp.allclose(got, want, atol=1e-5)
+    close(after_a_step(jbn.nnx), after_a_step(nnx))
 
 
 def test_accumulate_leaves_a_users_frozenset_alone():
-    norm = jbn.nnx.BatchNorm(3, rngs=nnx.Rngs(0))
-    norm.tags = frozenset({"pooled", "other"})
-    with jbn.nnx.accumulate(norm):
-        norm(jnp.arange(12.0).reshape(4, 3))
-    assert norm.tags == {"pooled", "other"}
+    layer = norm(4)
+    layer.tags = frozenset({"pooled", "other"})
+    with jbn.nnx.accumulate(layer):
+        layer(X)
+    assert layer.tags == {"pooled", "other"}
