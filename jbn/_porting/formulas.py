@@ -26,6 +26,7 @@ _READINGS = (
 _DEFAULTS = {"mean": 0.0, "var": 1.0, "weight": 1.0, "bias": 0.0}
 
 
+@np.errstate(all="ignore")  # A wrong reading may overflow.
 def other_formula(
     ours: Layer, theirs: Layer, gap: Gap, x: np.ndarray, wanted: np.ndarray
 ) -> str | None:
@@ -35,7 +36,8 @@ def other_formula(
     """
     vectors = {role: wide(tensor.read()).ravel() for role, tensor in ours.tensors.items()}
     epsilon = ours.info.epsilon or 1e-5
-    channel_axes = [axis for axis, size in enumerate(x.shape) if size == ours.signature[1]]
+    sizes = {vector.size for role, vector in vectors.items() if role in _DEFAULTS}
+    channel_axes = [axis for axis, size in enumerate(x.shape) if sizes == {size}]
     for reading in _READINGS:
         if reading.role not in vectors:
             continue
