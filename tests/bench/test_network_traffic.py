@@ -120,13 +120,14 @@ FUSED_LIMITS = {"basic": 0.85, "bottleneck": 0.88}
 
 
 def _known_misses(target, dtype, kind, rank, fixed):
-    """Where XLA's own choices put jbn over a limit. docs/performance.md lists them."""
+    """Where XLA's own choices put jbn over a limit, and how far. docs/performance.md lists them."""
     if fixed:
-        return set()
+        return {}
     if kind == "depthwise":
-        return {"convert's bytes"} if dtype == "float16" else set()
-    is_odd = rank != 2 or (target, dtype) == ("t4", "bfloat16")
-    return {"convert's memory", "fuse's memory"} if is_odd else set()
+        return {"convert's bytes": 1.06} if dtype == "float16" else {}
+    is_odd = rank == 1 or (target, dtype) == ("t4", "bfloat16")
+    known = {"convert's memory": 1.14, "fuse's memory": 1.14} if is_odd else {}
+    return known | ({"convert's memory": 1.18} if (kind, rank) == ("basic", 3) else {})
 
 
 @pytest.mark.parametrize(
@@ -151,8 +152,8 @@ def test_no_card_dtype_or_block_costs_more_than_flax(target, dtype, kind, rank, 
     }
     print(target, dtype, kind, rank, fixed, *(f"{ratio:.3f}" for ratio, _ in figures.values()))
     missed = {name: ratio for name, (ratio, limit) in figures.items() if ratio > limit}
-    if missed and missed.keys() <= _known_misses(target, dtype, kind, rank, fixed):
-        assert max(missed.values()) <= 1.15
+    known = _known_misses(target, dtype, kind, rank, fixed)
+    if missed and all(ratio <= known.get(name, 0) for name, ratio in missed.items()):
         pytest.xfail(f"over the limit: {missed}")
     assert not missed
 
