@@ -20,7 +20,7 @@ COLLECTIVES = ["all-reduce", "all-gather", "all-to-all", "collective-permute", "
 
 
 def compiling_for(card):
-    """`jbn.compiling_for`, or for None the default device."""
+    """Enters `jbn.compiling_for(card)`, or does nothing if `card` is None."""
     return jbn.compiling_for(card) if card else contextlib.nullcontext()
 
 

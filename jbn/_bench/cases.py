@@ -10,7 +10,10 @@ GPU_BATCH = 256
 
 
 def standard(batch: int, side: int, dtype: str) -> list[Case]:
-    """ResNet-50's layers, awkward layers, networks on images `side` pixels wide, the families."""
+    """Returns ResNet-50's layers, awkward layers, the large networks and the small ones.
+
+    The large networks take images that are `side` pixels wide.
+    """
     return [
         Layer((batch, 112, 112, 64), dtype),
         Layer((batch, 56, 56, 64), dtype, activation=None),

@@ -1,4 +1,4 @@
-"""Small stock networks of eight common kinds, none of them a ResNet.
+"""Defines small stock networks of eight common kinds, none of them a ResNet.
 
 They show what a usual network gains. Each is a few blocks of its kind, in plain Flax linen.
 """
@@ -131,7 +131,7 @@ class Stock(nn.Module):
 
 
 class Family(NamedTuple):
-    """A network's layers, and the shape of a batch that is usual for it on a GPU."""
+    """Pairs a network's layers with the shape of a batch that is usual for it on a GPU."""
 
     layers: Callable[[Array, bool], Array]
     shape: tuple[int, ...]

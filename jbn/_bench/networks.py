@@ -43,7 +43,7 @@ class Network(NamedTuple):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """The shape of one batch."""
+        """Returns the shape of one batch of the network's input."""
         if self.model in FAMILIES:
             return (self.batch, *FAMILIES[self.model].shape[1:])
         return (self.batch, self.side, self.side, 3)

@@ -94,7 +94,7 @@ def _in_tf32(array: np.ndarray) -> np.ndarray:
 def expected(
     block: Block, arrays: Keywords, read: Callable[[np.ndarray], np.ndarray] = _exactly
 ) -> dict[str, np.ndarray]:
-    """Computes the answers in float64. Each product has `read` applied to its factors."""
+    """Computes the block's results in float64, with `read` applied to each product's factors."""
     x, kernel = read(arrays["x"]), read(arrays["kernel"])
     given: Keywords = {k: v for k, v in arrays.items() if k != "kernel"} | {"x": x @ kernel}
     want = reference.batch_norm(

@@ -53,12 +53,12 @@ def write(variable: nnx.Variable, value: object) -> None:
 
 
 def read_raw(variable: nnx.Variable) -> Any:
-    """Returns the value as it is stored: a ref stays a ref, and no hook runs."""
+    """Returns the variable's value as it is stored: a ref stays a ref, and no hook runs."""
     return variable.get_raw_value() if _HAS_ACCESSORS else variable.raw_value
 
 
 def write_raw(variable: nnx.Variable, value: object) -> None:
-    """Replaces what is stored: a ref is not written to, and no hook runs."""
+    """Replaces the variable's stored value. It does not write into a ref, and no hook runs."""
     if _HAS_ACCESSORS:
         variable.set_raw_value(value)
     else:

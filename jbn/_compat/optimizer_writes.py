@@ -1,4 +1,4 @@
-"""Telling an optimizer's write to a variable from any other, for which Flax has no public hook.
+"""Tells an optimizer's write to a variable from any other, for which Flax has no public hook.
 
 Weight decay needs no gradient, so `nnx.Optimizer` would move a frozen variable. It writes just as
 loading a checkpoint does, and only the call stack tells the two apart.

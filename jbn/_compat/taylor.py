@@ -1,6 +1,6 @@
-"""Working under `jax.experimental.jet`, which takes only JAX's plainest primitives.
+"""Detects `jax.experimental.jet`, under which jbn must use only JAX's plainest primitives.
 
-It has no rule for a checkpoint's name or a barrier, and it fails on any custom derivative.
+`jet` has no rule for a checkpoint's name or a barrier, and it fails on any custom derivative.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Making one NNX variable show another's value, for which Flax has no public hook.
+"""Makes one NNX variable show another's value, for which Flax has no public hook.
 
 Flax reads the slot of a variable's value directly when it flattens, copies or loads the variable. A
 subclass that overrode only the public accessors would hand out a stale value there, with no error.
@@ -16,7 +16,7 @@ _SLOT: Any = getattr(nnx.Variable, _NAME)
 def overridden(
     show: Callable[[nnx.Variable], object], refuse: Callable[[], object]
 ) -> dict[str, property]:
-    """Returns the member with which a subclass routes reads to `show`, and writes to `refuse`."""
+    """Returns a class attribute that makes a variable's reads call `show`, and writes `refuse`."""
 
     def fill_once(variable: nnx.Variable, value: object) -> None:
         try:
@@ -30,10 +30,10 @@ def overridden(
 
 
 def content(variable: nnx.Variable) -> Any:
-    """Returns what the slot really holds, whatever a subclass shows."""
+    """Returns what the variable's slot really holds, whatever a subclass shows."""
     return _SLOT.__get__(variable)
 
 
 def fill(variable: nnx.Variable, value: object) -> None:
-    """Puts the value in the slot, even if a subclass refuses writes."""
+    """Puts the value in the variable's slot, even if a subclass refuses writes."""
     _SLOT.__set__(variable, value)

@@ -1,4 +1,4 @@
-"""Choosing a way to compute by the number of devices, where tracing cannot see them.
+"""Chooses a way to compute by the number of devices, when tracing cannot see that number.
 
 A program's mesh may be given by `in_shardings` alone. Its trace then looks like that of a program
 for one device of several, and only lowering tells the two apart.

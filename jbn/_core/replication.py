@@ -65,7 +65,7 @@ def assert_replicated(tree: object) -> None:
 
 
 def _may_hide_arrays(leaf: object) -> bool:
-    """Whether the leaf is an object of unknown kind: no array, plain value, function or class."""
+    """Whether the leaf is something other than an array, a plain value, a function or a class."""
     is_function_or_class = callable(leaf) and hasattr(leaf, "__name__")
     return not (is_function_or_class or isinstance(leaf, _TRANSPARENT))
 

@@ -11,7 +11,7 @@ from jbn._kernels.anchor import settled
 from jbn._kernels.layout import Layout, in_groups
 
 MOST_IN_A_TABLE = 8
-"""Up to this many devices, one collective of a row for each beats two small ones in a row."""
+"""Up to this many devices exchange their statistics in one table. More use two small sums."""
 
 Across = Callable[[Array], Array]
 """Adds up an array over the members of a named axis."""
@@ -80,7 +80,10 @@ def pool(parts: Summary, across: Across | None = None) -> Summary:
 
 
 def pool_parts(parts: Summary, devices: int) -> Summary:
-    """Does what `pool` does, in one all-reduce if `jit` splits axis 0 over these few devices."""
+    """Merges the summaries along axis 0, as `pool` does.
+
+    If `jit` splits that axis over `devices`, and they fit in a table, this takes one all-reduce.
+    """
     number = parts.count.shape[0]
     if not 1 < devices <= MOST_IN_A_TABLE or not isinstance(number, int) or number % devices:
         return pool(parts)

@@ -154,7 +154,7 @@ def present_rule() -> Rule:
 
 
 def _bind_for_cpu(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
-    """Binds the equation, and leaves a convolution's form open if a CPU has a better one."""
+    """Binds the equation. A convolution that has a faster form takes it when lowered for a CPU."""
     if eqn.primitive is not lax.conv_general_dilated_p or (form := _form_for(eqn)) is None:
         return equations.bind(eqn, *operands)
     settings = eqn.params | {"out_sharding": None}

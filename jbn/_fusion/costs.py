@@ -11,7 +11,7 @@ _INPUT_STATISTICS_LAUNCHES = 20  # More than the plain norm has, forward and bac
 
 
 class Site(NamedTuple):
-    """A product and its norm.
+    """Holds the facts about a product and its norm that decide whether a rewrite pays.
 
     Attributes:
         output: The abstract value of the norm's input.
@@ -38,7 +38,7 @@ class Site(NamedTuple):
     example_rows: Any
 
     def rounds_on(self, machine: Machine) -> bool:
-        """Whether the product rounds its factors there, to half precision or TF32."""
+        """Whether the product rounds its factors on this machine, to half precision or TF32."""
         return self.is_narrow or (self.allows_tf32 and machine.has_tf32)
 
     def is_one_call(self, machine: Machine) -> bool:

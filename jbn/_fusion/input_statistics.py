@@ -183,10 +183,11 @@ def _of_one_device(form: _Form, x: Array) -> tuple[Array, Array, Array]:
 
 
 def _of_all_devices(form: _Form, layout: Layout, x: Array) -> tuple[Array, Array, Array]:
-    """Does what `_of_one_device` does, in one all-reduce if a few devices split the batch.
+    """Returns an anchor for the whole batch, and the mean and covariance of `x - anchor`.
 
-    Each device centres its part about an anchor of its own. That costs two more passes over `x`,
-    since the product needs it centred about one anchor for all.
+    If a few devices split the batch, each centres its part about an anchor of its own, so that one
+    all-reduce is enough. That costs two more passes over `x`, since the product needs it centred
+    about one anchor for all.
     """
     devices = layout.shards[0]
     if not 1 < devices <= MOST_IN_A_TABLE:

@@ -20,7 +20,7 @@ _FEWEST_IN_A_BOX = 16
 
 
 class Anchor(NamedTuple):
-    """A value near each channel's mean, which is `total / divisor`.
+    """Holds a value near each channel's mean, as the fraction `total / divisor`.
 
     Attributes:
         count: The number of counted values in each channel, sampled or not.
@@ -33,7 +33,7 @@ class Anchor(NamedTuple):
 
     @property
     def value(self) -> Array:
-        """The anchor itself."""
+        """Returns the anchor, `total / divisor`."""
         return self.total if self.divisor == 1 else self.total * (1 / self.divisor)
 
     def subtracted_from(self, x: Array) -> Array:
@@ -66,7 +66,10 @@ def full_mean(x: Array, mask: Array | None, layout: Layout, dtype: DTypeLike) ->
 
 
 def _weighted_mean(values: Array, weight: Array, count: Array, axes: tuple[int, ...]) -> Array:
-    """Divides in front of the sum, so that the mean needs no further kernel and no `settled`."""
+    """Returns the weighted mean of `values` over `axes`, where the weights add up to `count`.
+
+    It divides before it sums, so that the mean needs no further kernel and no call of `settled`.
+    """
     share = (weight / jnp.maximum(count, 1)).astype(values.dtype)
     return jnp.where(weight == 0, 0, share * values).sum(axes, keepdims=True)
 
@@ -129,9 +132,10 @@ def _one_in(x: Array, layout: Layout, run: Run) -> int:
 
 
 def _masked_mean(x: Array, mask: Array, layout: Layout, dtype: DTypeLike, run: Run) -> Anchor:
-    """Takes the first counted row of each segment, weighted by the rows that the segment counts.
+    """Estimates the mean of the counted values from the first counted row of each segment.
 
-    Fixed positions would not do under a mask, since all of them may be padding.
+    Each such row weighs as much as the rows that its segment counts. Fixed positions would not do
+    under a mask, since all of them may be padding.
     """
     sizes = tuple(x.shape[a] if a in layout.axes else size for a, size in enumerate(mask.shape))
     axis, axes, segment = run.row_axis, run.reduced_axes(layout), _one_in(x, layout, run)

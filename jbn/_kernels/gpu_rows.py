@@ -32,7 +32,7 @@ _MOST_IN_A_LOOP = 31
 
 
 def _parts(shape: Shape, mask: Array | None, layout: Layout) -> int:
-    """Cuts a large batch into the fewest parts whose samples XLA sums in one kernel."""
+    """Returns the fewest parts of the batch for which one kernel can sum the anchors' samples."""
     shards, count = layout.shards[0], layout.count(shape)
     # XLA would store a masked sample whose sum it need not cut.
     if mask is not None or not isinstance(count, int):
@@ -48,14 +48,14 @@ def anchor(
     layout = trusted(layout)
     if mask is None:
         found = summed_box(x, layout, dtype) or sampled_mean(x, None, layout, dtype, merges)
-    elif is_small(x):  # Finding the counted values to sample would take longer than a pass.
+    elif _is_small(x):  # Finding the counted values to sample would take longer than a pass.
         found = full_mean(x, mask, layout, dtype)
     else:
         found = sampled_mean(x, mask, layout, dtype, merges)
     return found._replace(total=lax.optimization_barrier(found.total))
 
 
-def is_small(x: Array) -> bool:
+def _is_small(x: Array) -> bool:
     """Whether the number of kernels matters more for this tensor than the bytes that they move."""
     return isinstance(x.size, int) and x.size < _SMALL
 
@@ -80,7 +80,7 @@ def _short_block_rows(length: int, runs: int) -> int | None:
 
 def _block_rows(like: Array, length: int, count: Any) -> int | None:
     """Returns the rows of a block in runs of this length, or None if blocks would not pay."""
-    if is_small(like):
+    if _is_small(like):
         if count <= _FEWEST_ROWS:
             return None
         short = _short_block_rows(length, count // length)
@@ -105,12 +105,11 @@ def _totals(terms: list[Array], layout: Layout) -> list[Array]:
 
 
 def in_one_stage(terms: list[Array], layout: Layout) -> list[Array]:
-    """Sums the terms as they are. Summing them in one kernel reads their tensors once for each."""
-    return (
-        sum_each(terms, layout.axes)
-        if is_small(terms[0])
-        else portable.KERNEL.totals(terms, layout)
-    )
+    """Sums each term over the reduced axes, without cutting it into blocks first."""
+    # One kernel for all the terms reads a shared tensor once for each, so only small ones get it.
+    if _is_small(terms[0]):
+        return sum_each(terms, layout.axes)
+    return portable.KERNEL.totals(terms, layout)
 
 
 def finish_sums(partials: list[Array], axes: tuple[int, ...]) -> list[Array]:

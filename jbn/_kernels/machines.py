@@ -1,4 +1,4 @@
-"""The processors that jbn tells apart, and which of them the present trace is for."""
+"""Lists the processors that jbn tells apart, and says which one the present trace is for."""
 
 import os
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class Machine(NamedTuple):
 
     @property
     def half_precision(self) -> str:
-        """The 16-bit dtype that suits the matrix units."""
+        """Returns the name of the 16-bit dtype that suits the machine's matrix units."""
         return "float16" if 0 < self.capability < 8 else "bfloat16"
 
     def rate(self, dtype: DTypeLike) -> float:
@@ -72,10 +72,10 @@ H100 = Machine(
 CARDS: Mapping[str, Machine] = MappingProxyType({card.name: card for card in (T4, L4, A100, H100)})
 
 SOME_GPU = H100._replace(name="gpu", tf32_rate=None, capability=0, launch=0)
-"""A card of which nothing is known, such as AMD's. Bytes and arithmetic alone decide."""
+"""Stands for an unknown card, such as AMD's. Bytes and arithmetic alone decide what pays on it."""
 CPU = Machine("cpu", bandwidth=20e9, full_rate=120e9, half_rate=120e9, launch=0, is_gpu=False)
 UNTUNED = CPU._replace(name="untuned")
-"""A TPU, or what runs an exporter's program. It gets a CPU's norms, but plain convolutions."""
+"""Stands for a TPU or an exporter's runtime, which get a CPU's norms but plain convolutions."""
 
 # JAX makes this part of the key of its caches, so no trace for one card is reused for another.
 _named_card: Any = jax.make_user_context(None)

@@ -1,4 +1,4 @@
-"""Summing several small arrays in one kernel, and across devices in one all-reduce.
+"""Sums several small arrays in one kernel, and across devices in one all-reduce.
 
 XLA gives each sum a kernel of its own, unless the sums read the same array. A stack of the terms
 takes one kernel, but ties them together: dead-code elimination could no longer drop an unused

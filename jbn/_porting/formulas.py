@@ -1,4 +1,4 @@
-"""Recognizing a hand-written norm that reads its weights in another way than a `BatchNorm`."""
+"""Recognizes a hand-written norm that reads its weights in another way than a `BatchNorm`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from jbn._porting.layers import Layer
 
 
 class _Reading(NamedTuple):
-    """What a source does with its tensor `role`, and how to give a `BatchNorm` the same effect."""
+    """Describes how a source uses its tensor `role`, and how a `BatchNorm` gets the same effect."""
 
     role: str
     convert: Callable[[np.ndarray], np.ndarray]

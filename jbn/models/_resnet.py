@@ -188,7 +188,7 @@ def _build(
 
 
 def _with_backbone(file: os.PathLike[str] | str, model: ResNet) -> ResNet:
-    """Loads all but the head. Beside those, the file may hold tensors of other models."""
+    """Returns the model with all but its head loaded. The file may hold other tensors too."""
     try:
         return transfer(file, model, where=lambda path: not path.startswith("fc/"))[0]
     except TransferError as error:

@@ -1,4 +1,4 @@
-"""Reading an error's advice, and running the code in it."""
+"""Reads an error's advice, and runs the code in it."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ import jbn
 
 
 def advice_of(call, *phrases):
-    """The message of the error or warning that the call gives. It must hold the phrases."""
+    """Returns the message of the call's error or warning, which must hold the phrases."""
     with warnings.catch_warnings(), pytest.raises(Exception) as caught:
         warnings.simplefilter("error", UserWarning)
         call()
@@ -23,16 +23,16 @@ def advice_of(call, *phrases):
 
 
 def code_in(message, start):
-    """The first piece of code in backticks that starts so."""
+    """Returns the message's first piece of code in backticks that begins with `start`."""
     return next(code for code in re.findall(r"`([^`]+)`", message) if code.startswith(start))
 
 
 def run(message, start, **names):
-    """Evaluates that piece of code, as a user would who pastes it."""
+    """Evaluates the message's code that begins with `start`, as a user would who pastes it."""
     libraries = {"jax": jax, "jnp": jnp, "jbn": jbn, "nn": nn, "nnx": nnx}
     return eval(code_in(message, start), libraries | names)
 
 
 def keyword(message, name, **names):
-    """The keyword argument that the message spells out, as a dict."""
+    """Returns the keyword argument that the message spells out, as a dict."""
     return run(f"`dict({code_in(message, name + '=')})`", "dict", **names)

@@ -1,4 +1,4 @@
-"""The advice in the errors of the pure functions, followed to a right result."""
+"""Follows the advice in the errors of the pure functions to a right result."""
 
 import jax
 import jax.numpy as jnp

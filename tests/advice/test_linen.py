@@ -1,4 +1,4 @@
-"""The advice in the errors of `jbn.linen`, followed to a right result."""
+"""Follows the advice in the errors of `jbn.linen` to a right result."""
 
 import flax.linen as nn
 import jax
@@ -32,7 +32,7 @@ def mean_after(model, variables, x=X):
 
 
 def moved(tx, params):
-    """The paths that one step of the optimizer changes."""
+    """Returns the paths that one step of the optimizer changes."""
     updates, _ = tx.update(jax.tree.map(jnp.ones_like, params), tx.init(params), params)
     return {path for path, update in flatten_dict(updates, sep="/").items() if update.any()}
 

@@ -1,4 +1,4 @@
-"""The advice in the errors of `jbn.nnx`, followed to a right result."""
+"""Follows the advice in the errors of `jbn.nnx` to a right result."""
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class HandWritten(nnx.Module):
 
 
 def train(model, wrt=nnx.Param):
-    """One step. Returns the paths that it changed."""
+    """Takes one training step, and returns the paths that it changed."""
     before, optimizer = arrays(model), nnx.Optimizer(model, optax.adamw(0.1), wrt=wrt)
     loss = nnx.grad(lambda model: (model(X) ** 3).mean(), argnums=nnx.DiffState(0, wrt))
     nnx.jit(lambda model, optimizer: optimizer.update(model, loss(model)))(model, optimizer)

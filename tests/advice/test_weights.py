@@ -1,4 +1,4 @@
-"""The advice in the errors of `transfer`, `to_torch` and `compare`, followed to a right result."""
+"""Follows the advice in the errors of `transfer`, `to_torch` and `compare` to a right result."""
 
 import pickle
 import re

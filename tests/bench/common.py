@@ -1,4 +1,4 @@
-"""Compiling for an absent card."""
+"""Compiles a function for an absent card."""
 
 import jax
 

@@ -1,4 +1,4 @@
-"""The kernels, conditionals and collectives in programs that are compiled for a card."""
+"""Counts the kernels, conditionals and collectives in programs that are compiled for a card."""
 
 import functools
 from types import SimpleNamespace

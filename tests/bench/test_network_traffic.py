@@ -120,7 +120,7 @@ FUSED_LIMITS = {"basic": 0.85, "bottleneck": 0.88}
 
 
 def _known_misses(target, dtype, kind, rank, fixed):
-    """Where XLA's own choices put jbn over a limit, and how far. docs/performance.md lists them."""
+    """Returns a bound for each figure that is known to miss its limit (docs/performance.md)."""
     if fixed:
         return {}
     if kind == "depthwise":

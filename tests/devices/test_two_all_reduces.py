@@ -108,7 +108,7 @@ def test_a_program_for_one_device_of_several_exchanges_no_table():
 
 
 class Widening(nn.Module):
-    """Three norms, of which `fuse` may take the second's statistics from its input."""
+    """Has three norms, of which `fuse` may take the second's statistics from its input."""
 
     @nn.compact
     def __call__(self, x):

@@ -88,7 +88,7 @@ def test_jbn_check_reaches_each_rewrite_of_the_card(card, monkeypatch):
 
 
 def _without_reference(block, arrays_for=fusion.arrays_for):
-    """The weights for a small batch, beside the shapes of the real one."""
+    """Returns the block's arrays, with shapes alone in place of its two large tensors."""
     arrays = arrays_for(block._replace(shape=(2, 16, 16, 16)))
     for name in ("x", "residual"):
         shape = (*block.shape[:-1], arrays[name].shape[-1])
