@@ -32,6 +32,8 @@ _HIGHEST = lax.Precision.HIGHEST
 _BLOCK_ROWS = 4096
 # A block's partial covariance then costs under an eighth of the bytes of its rows.
 _BLOCK_ROWS_PER_CHANNEL = 32
+# Those units round their sums once for 8 or 16 rows, and a CPU may do so for every row.
+_BLOCK_ROWS_ON_A_CPU = _BLOCK_ROWS // 16
 # Past this many deviations, a mean is subtracted first. That is exact for values near it.
 _FAR = 2
 _TF32_BITS = 10
@@ -45,6 +47,11 @@ class _Form(NamedTuple):
     dtype: Any
     as_convolution: bool
     is_card_named: bool
+
+    @property
+    def blocks_in_memory(self) -> tuple[int, ...]:
+        """Names the batch axis if only the rows of one example form a matrix in memory."""
+        return () if self.layout.is_row_major else (0,)
 
     def product(self, x: Array, matrix: Array) -> Array:
         if not self.as_convolution:
@@ -132,17 +139,18 @@ def _centred(form: _Form, x: Array, anchor: Array) -> Array:
     return _as_read(form, x - anchor.reshape(form.layout.vector_shape(x.shape)).astype(x.dtype))
 
 
-def _in_blocks(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:
+def _in_blocks(x: Array, layout: Layout, block_rows: int) -> tuple[Array, tuple[int, ...]]:
     """Splits leading axes of `x` in two. Returns it, and the axes that number its blocks."""
     rows = layout.count(x.shape)
     if not isinstance(rows, int):
         return x, ()
-    wanted = rows // max(_BLOCK_ROWS, _BLOCK_ROWS_PER_CHANNEL * x.shape[-1])
+    wanted = rows // block_rows
     shape, blocks = [], []
     for size, shards in zip(x.shape[:-1], layout.shards, strict=False):
         # A block that lay on two devices would make XLA gather `x`.
         counts = (n for n in range(min(wanted, size), 1, -1) if size % n == 0 == n % shards)
-        if (count := next(counts, 1)) > 1:
+        count = next(counts, 1)
+        if count > 1:
             blocks.append(len(shape))
             shape.append(count)
         shape.append(size // count)
@@ -150,26 +158,32 @@ def _in_blocks(x: Array, layout: Layout) -> tuple[Array, tuple[int, ...]]:
     return x.reshape(*shape, x.shape[-1]), tuple(blocks)
 
 
-def _outer_sum(form: _Form, a: Array, b: Array, in_blocks: bool = False) -> Array:
-    """`aᵀ b` over all the rows, added up in the dtype of the arithmetic."""
+def _outer_sum(form: _Form, a: Array, b: Array, blocks: tuple[int, ...]) -> Array:
+    """Returns `aᵀ b` over all the rows, from one product for each index along the axes `blocks`."""
+    rows = tuple(axis for axis in range(a.ndim - 1) if axis not in blocks)
+    numbers = (rows, rows), (blocks, blocks)
+    parts = lax.dot_general(a, b, numbers, preferred_element_type=form.dtype)
+    return parts.sum(tuple(range(len(blocks))))
 
-    def over(blocks: tuple[int, ...], a: Array, b: Array) -> Array:
-        rows = tuple(axis for axis in range(a.ndim - 1) if axis not in blocks)
-        numbers = (rows, rows), (blocks, blocks)
-        parts = lax.dot_general(a, b, numbers, preferred_element_type=form.dtype)
-        return parts.sum(tuple(range(len(blocks))))
 
-    def merged(a: Array, b: Array) -> Array:
-        if not in_blocks:
-            return over((), a, b)
-        (a, blocks), (b, _) = _in_blocks(a, form.layout), _in_blocks(b, form.layout)
-        return over(blocks, a, b)
+def _sum_of_squares(form: _Form, x: Array) -> Array:
+    """Returns `xᵀ x`. Collinear channels magnify its rounding, so it is added up in blocks."""
 
-    each = math.prod(a.shape[1:-1])
-    if in_blocks and not (isinstance(each, int) and each <= _BLOCK_ROWS):
-        return merged(a, b)
-    # Where channels are not innermost, only the rows of one example form a matrix in memory.
-    return merged(a, b) if form.layout.is_row_major else over((0,), a, b)
+    def in_blocks(block_rows: int, x: Array) -> Array:
+        x, blocks = _in_blocks(x, form.layout, block_rows)
+        return _outer_sum(form, x, x, blocks)
+
+    def for_a_card(x: Array) -> Array:
+        example_rows = math.prod(x.shape[1:-1])
+        is_short = isinstance(example_rows, int) and example_rows <= _BLOCK_ROWS
+        if is_short and not form.layout.is_row_major:
+            return _outer_sum(form, x, x, form.blocks_in_memory)
+        return in_blocks(max(_BLOCK_ROWS, _BLOCK_ROWS_PER_CHANNEL * x.shape[-1]), x)
+
+    if x.dtype != jnp.float32:  # Half precision hides the rounding of the sums.
+        return for_a_card(x)
+    for_a_cpu = functools.partial(in_blocks, _BLOCK_ROWS_ON_A_CPU)
+    return lax.platform_dependent(x, cpu=for_a_cpu, default=for_a_card)
 
 
 def _of_one_device(form: _Form, x: Array) -> tuple[Array, Array, Array]:
@@ -179,7 +193,7 @@ def _of_one_device(form: _Form, x: Array) -> tuple[Array, Array, Array]:
     anchor = _anchor(form, mean, square - mean**2, x.dtype)
     x, count = _centred(form, x, anchor), jnp.asarray(form.layout.count(x.shape), form.dtype)
     mean = form.kernel.totals([x.astype(form.dtype)], form.layout)[0].ravel() / count
-    return anchor, mean, _outer_sum(form, x, x, in_blocks=True) / count - jnp.outer(mean, mean)
+    return anchor, mean, _sum_of_squares(form, x) / count - jnp.outer(mean, mean)
 
 
 def _of_all_devices(form: _Form, layout: Layout, x: Array) -> tuple[Array, Array, Array]:
@@ -249,7 +263,8 @@ def _product(form: _Form, x: Array, matrix: Array) -> Array:
 
 def _product_backward(form: _Form, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, matrix = saved
-    return form.product(dy, matrix.T.astype(x.dtype)), _outer_sum(form, x, dy)
+    dx = form.product(dy, matrix.T.astype(x.dtype))
+    return dx, _outer_sum(form, x, dy, form.blocks_in_memory)
 
 
 _product_with_rule = with_rule(
