@@ -38,7 +38,7 @@ def each_platform(request):
 @pytest.fixture
 def free_launches(monkeypatch):
     """Lets a small block reach the rewrites that pay on a card only at size."""
-    monkeypatch.setattr("jbn._fusion.costs._INPUT_STATISTICS_LAUNCHES", 0)
+    monkeypatch.setattr("jbn._fusion.products.costs._INPUT_STATISTICS_LAUNCHES", 0)
 
 
 @pytest.fixture

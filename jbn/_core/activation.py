@@ -80,7 +80,8 @@ def _check(value: object, function: Function, like: jax.ShapeDtypeStruct) -> Act
         return apply
     name = value if isinstance(value, str) else getattr(function, "__name__", "a function")
     # The cache holds on to `apply`, so no other function can come to have this id.
-    return Activation((id(function), formula), name, apply)
+    is_of_jax = any(function is known for known in patches.ACTIVATIONS.values())
+    return Activation((id(function), formula), name, apply, takes_any_shape=is_of_jax)
 
 
 _check_name = functools.lru_cache(1024)(_check)

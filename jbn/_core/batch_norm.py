@@ -10,7 +10,9 @@ from jbn._core import checks, meshes, norm_primitive
 from jbn._core.activation import ActivationLike, split_activation
 from jbn._core.collectives import AxisName, Groups, find_peers
 from jbn._core.devices import check_together
-from jbn._core.norm import Inputs, Outputs, Plan
+from jbn._core.moments import Moments
+from jbn._core.norm import Inputs, Plan
+from jbn._core.own_formula import OwnFormula, Vectors
 from jbn._core.rules import Affine
 from jbn._core.state import State, checked_state, checked_weights
 from jbn._kernels import table
@@ -59,6 +61,14 @@ class Options(NamedTuple):
     renorm_warmup: int | None = None
     through: bool = False
     conditional: bool = False
+
+
+class Results(NamedTuple):
+    """Holds the output, the state after the call, and the batch's moments if `run` reports them."""
+
+    y: Array
+    state: State | None
+    batch: Moments | None
 
 
 def batch_norm(
@@ -148,23 +158,26 @@ def batch_norm(
 
 def run(
     given: Arguments, options: Options, *, warn: bool, report: bool = False, stores: bool = True
-) -> Outputs:
-    """`batch_norm`. A pass that only makes variables or looks for faults does not `warn`.
+) -> Results:
+    """Runs `batch_norm`. A pass that only makes variables or looks for faults does not `warn`.
 
     `report` asks for the batch's moments. `stores` says whether the caller keeps the new state.
     """
-    plan, inputs, afterwards = _checked(given, options)
-    if warn and not plan.output.fixed and _has_one_value(plan, inputs.x):
-        _warn_of_one_value(plan, inputs, stores)
-    y, state, batch = norm_primitive.norm(plan._replace(reports=report and plan.updates), inputs)
-    return Outputs(afterwards(y), state if plan.updates else given.state, batch)
+    plan, inputs, afterwards = _checked(given, options, report)
+    formula = cast(OwnFormula, plan.formula)
+    if warn and not plan.output.fixed and _has_one_value(plan, formula, inputs.x):
+        _warn_of_one_value(plan, inputs, stores and formula.updates)
+    y, statistics = norm_primitive.norm(plan, inputs)
+    state, batch = formula.unpacked(statistics)
+    return Results(afterwards(y), state if formula.updates else given.state, batch)
 
 
-def _warn_of_one_value(plan: Plan, inputs: Inputs, stores: bool) -> None:
-    harms = [] if inputs.prior is not None else ["the output cannot depend on it"]
-    harms += ["running statistics are not updated"] * (
-        stores and plan.updates and not plan.ghost_size
-    )
+def _warn_of_one_value(plan: Plan, inputs: Inputs, would_update: bool) -> None:
+    harms = []
+    if inputs.vectors.prior is None:
+        harms.append("the output cannot depend on it")
+    if would_update and not plan.ghost_size:
+        harms.append("running statistics are not updated")
     if harms:
         warnings.warn(
             f"`x` has shape {inputs.x.shape}, which leaves one value per channel in each batch"
@@ -176,14 +189,14 @@ def _warn_of_one_value(plan: Plan, inputs: Inputs, stores: bool) -> None:
         )
 
 
-def _has_one_value(plan: Plan, x: Array) -> bool:
+def _has_one_value(plan: Plan, formula: OwnFormula, x: Array) -> bool:
     layout = plan.output.layout
     if plan.ghost_size:
         return layout.count((plan.ghost_size, *x.shape[1:])) == 1
-    return layout.count(x.shape) * (plan.peers.smallest_group if plan.peers else 1) == 1
+    return layout.count(x.shape) * (formula.peers.smallest_group if formula.peers else 1) == 1
 
 
-def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs, Function]:
+def _checked(given: Arguments, options: Options, report: bool) -> tuple[Plan, Inputs, Function]:
     check_together(**given._asdict())
     training = checks.flag("training", options.training)
     x = checks.tensor("x", given.x)
@@ -195,32 +208,31 @@ def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs, Function
     if state is not None:
         state = checked_state(state, to_update=training)
         checks.per_channel("state", state.mean, x.shape, features)
-    inputs = Inputs(
-        x,
-        scale,
-        bias,
-        state,
-        checks.residual(given.residual, x.shape),
-        checks.mask(given.mask, x.shape),
-        checks.epsilon(options.epsilon),
-        checked_weights(options.momentum),
-        checks.renorm(options.renorm),
-        checks.prior(options.prior),
+    residual = checks.residual(given.residual, x.shape)
+    mask = checks.mask(given.mask, x.shape)
+    vectors = Vectors(
+        scale=scale,
+        bias=bias,
+        state=state,
+        epsilon=checks.epsilon(options.epsilon),
+        weights=checked_weights(options.momentum),
+        renorm=checks.renorm(options.renorm),
+        prior=checks.prior(options.prior),
     )
 
     out_dtype = x.dtype if options.dtype is None else checks.inexact_dtype(options.dtype)
-    dtype = checks.arithmetic_dtype(x, scale, bias, inputs.residual, out_dtype, *(state or ()))
+    dtype = checks.arithmetic_dtype(x, scale, bias, residual, out_dtype, *(state or ()))
     if dtype.kind == "c" and out_dtype.kind != "c":
         raise TypeError(
             f"The output `dtype` is {out_dtype}, which would drop the imaginary part of a complex "
             f"argument: pass `dtype=jnp.{dtype}`."
         )
-    if inputs.renorm is not None and state is None:
+    if vectors.renorm is not None and state is None:
         raise ValueError(
             "`renorm` corrects towards running statistics, but `state` is None: "
             "pass a state, or `renorm=None`."
         )
-    if inputs.renorm is not None and dtype.kind == "c":
+    if vectors.renorm is not None and dtype.kind == "c":
         raise ValueError("`renorm` is not defined for complex input: pass `renorm=None`.")
 
     fixed = state is not None and not training
@@ -237,22 +249,30 @@ def _checked(given: Arguments, options: Options) -> tuple[Plan, Inputs, Function
         first_dtype,
         fixed,
     )
-    if fixed:
-        inputs = inputs._replace(weights=None, renorm=None, prior=None)
-    plan = Plan(
-        output,
-        dtype,
-        features,
+    if state is not None and fixed:
+        # The count is not read. If it were traced, it would hide that the rest is constant.
+        state = state._replace(count=None)
+        vectors = vectors._replace(state=state, weights=None, renorm=None, prior=None)
+    updates = training and state is not None
+    formula = OwnFormula(
         # With running statistics nothing is pooled, and the axis need not be bound.
         peers=None if fixed else find_peers(options.axis_name, options.axis_index_groups),
-        ghost_size=None if fixed else ghost_size,
-        updates=training and state is not None,
+        updates=updates,
+        reports=report and updates,
         unbiased=checks.flag("unbiased", options.unbiased),
-        through=options.through,
         debias=options.debias,
+        through=options.through,
         warmup=options.renorm_warmup or 0,
+        is_conditional=any(v is not None and v.ndim > len(features) for v in (scale, bias)),
     )
-    return plan, inputs, afterwards
+    plan = Plan(
+        output=output,
+        dtype=dtype,
+        features=features,
+        formula=formula,
+        ghost_size=None if fixed else ghost_size,
+    )
+    return plan, Inputs(x, vectors, residual=residual, mask=mask), afterwards
 
 
 def _check_ghost_batches(size: int, x: Array, features: tuple[int, ...]) -> None:

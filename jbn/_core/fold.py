@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jbn._core import checks
 from jbn._core.devices import check_together
-from jbn._core.norm import inverse_deviation
+from jbn._core.own_formula import inverse_deviation
 from jbn._core.state import State, checked_state
 
 

@@ -9,16 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching
 
 from jbn._core import meshes
-from jbn._core.moments import Moments
-from jbn._core.norm import Inputs, Outputs, Plan, is_conditional, normalize
-from jbn._core.state import State
+from jbn._core.norm import Inputs, Outputs, Plan, normalize
 from jbn._core.tangents import jvp_of_moving
 from jbn._jaxpr.equations import stand_in, tracing, types_and_effects
 
@@ -32,12 +29,6 @@ def norm(plan: Plan, inputs: Inputs) -> Outputs:
     return _bind(plan, inputs, tracing.value)
 
 
-def outputs_of(plan: Plan, leaves: Sequence[Any]) -> Outputs:
-    """The equation's results, with their structure."""
-    state = State(*leaves[1:4]) if plan.updates else None
-    return Outputs(leaves[0], state, Moments(*leaves[4:]) if plan.reports else None)
-
-
 def reason_left(eqn: JaxprEqn) -> str | None:
     """Why a transform had to spell out the norm whose output this equation names, if it did."""
     name = eqn.params["name"] if eqn.primitive.name == "name" else ""
@@ -46,8 +37,8 @@ def reason_left(eqn: JaxprEqn) -> str | None:
 
 def _bind(plan: Plan, inputs: Inputs, input_statistics: bool) -> Outputs:
     leaves, tree = jax.tree.flatten(inputs)
-    results = NORM.bind(*leaves, plan=plan, tree=tree, input_statistics=input_statistics)
-    return outputs_of(plan, results)
+    y, *statistics = NORM.bind(*leaves, plan=plan, tree=tree, input_statistics=input_statistics)
+    return Outputs(y, statistics)
 
 
 def _plain(*leaves: Array, plan: Plan, tree: Any, **_: object) -> list[Array]:
@@ -81,17 +72,16 @@ def _batched(
 ) -> tuple[Sequence[Array], list[int | None]]:
     """A mapped norm is a norm with one more axis, of examples or else of features."""
     plan, tree = params["plan"], params["tree"]
-    peers = plan.peers
+    peers = plan.formula.peers
     pooled = peers is not None and axis.name in peers.names
     if not pooled and all(dim is None for dim in dims):
         results = NORM.bind(*leaves, **params)
         return results, [None] * len(results)
     given, at = jax.tree.unflatten(tree, leaves), jax.tree.unflatten(tree, dims)
-    shared = not at.vectors
+    shared = not jax.tree.leaves(at.vectors.per_channel)
     grouped = pooled and peers is not None and peers.group_of is not None
-    ranks = [jnp.ndim(leaf) - (dim is not None) for leaf, dim in zip(leaves, dims, strict=True)]
-    member = jax.tree.unflatten(tree, [np.empty((0,) * rank) for rank in ranks])
-    unusual = at.scalars or plan.ghost_size or grouped or is_conditional(plan, member)
+    has_mapped_setting = bool(jax.tree.leaves(at.vectors.settings))
+    unusual = has_mapped_setting or plan.ghost_size or grouped or plan.formula.is_conditional
     same_batch = at.x is None and not plan.output.fixed
     if unusual or same_batch or (pooled and not shared):
         return _mapped(axis, leaves, dims, pooled, grouped, params)
@@ -111,14 +101,18 @@ def _batched(
     are_examples = pooled or (plan.output.fixed and shared)
     if not are_examples:
         features = (0, *features)
-        vectors = given.scale, given.bias, given.state
-        scale, bias, state = jax.tree.map(in_front, vectors, (at.scale, at.bias, at.state))
-        inputs = inputs._replace(scale=scale, bias=bias, state=state)
+        vectors = given.vectors
+        scale, bias, state = jax.tree.map(in_front, vectors.per_channel, at.vectors.per_channel)
+        inputs = inputs._replace(vectors=vectors._replace(scale=scale, bias=bias, state=state))
     if peers and pooled:
         names = tuple(name for name in peers.names if name != axis.name)
         peers = peers._replace(names=names, size=peers.size // axis.size) if names else None
     layout = meshes.layout_of(x, tuple(a for a in range(x.ndim) if a not in features))
-    plan = plan._replace(output=plan.output._replace(layout=layout), features=features, peers=peers)
+    plan = plan._replace(
+        output=plan.output._replace(layout=layout),
+        features=features,
+        formula=plan.formula._replace(peers=peers),
+    )
     results = jax.tree.leaves(_bind(plan, inputs, params["input_statistics"]))
     return results, [0, *[None if are_examples else 0] * (len(results) - 1)]
 
@@ -138,8 +132,11 @@ def _mapped(
         return 0 if grouped or jax.tree.leaves(causes) else None
 
     batch = None if pooled else (at.x, at.mask)
-    out = [dim(at), *[dim(batch, at.state, at.weights)] * 3 * plan.updates]
-    out += [dim(batch)] * 3 * plan.reports
+    out = [dim(at)]
+    if plan.formula.updates:
+        out += [dim(batch, at.vectors.state, at.vectors.weights)] * 3
+    if plan.formula.reports:
+        out += [dim(batch)] * 3
     reason = "`vmap` maps it with ghost batches or groups, or over more than its input"
     call = functools.partial(_spelled_out, reason, **params)
     return jax.vmap(call, tuple(dims), out, axis.name, axis.size)(*leaves), out

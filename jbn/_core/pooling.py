@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jbn._compat import patches
 from jbn._core.tangents import jvp_of_moving, moves
+from jbn._kernels.activations import Activation
 from jbn._kernels.kernel import Kernel
 
 
@@ -26,8 +27,13 @@ class Window(NamedTuple):
     strides: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
 
-    def is_within(self, shape: tuple[Any, ...]) -> bool:
-        """Whether an array of this shape, broadcast to the map, has one value in each window."""
+    def can_go_first(self, shape: tuple[Any, ...], activation: Activation | None) -> bool:
+        """Whether a norm's last step can be differentiated on the pooled map, in `max_pool_of`.
+
+        The norm's vectors, which have this shape, must have one value in each window.
+        """
+        if activation and not activation.takes_any_shape:
+            return False
         axes = zip(shape, *self, strict=True)
         return all(n == 1 or (size, stride, pad) == (1, 1, (0, 0)) for n, size, stride, pad in axes)
 

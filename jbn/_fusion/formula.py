@@ -1,113 +1,267 @@
-"""A model's own equations for a norm, run on statistics in place of the tensor.
+"""Spells out the steps that a norm may take on its tensor, and runs them on statistics instead.
 
-Each of its steps on the tensor adds or multiplies a vector, squares, or sums. So each tensor is a
-line in the norm's input, or the square of one, and each sum follows from the mean and the variance.
-The steps on vectors run as they are.
+Each step adds or multiplies a vector, squares, or sums. So each tensor in a norm is a line in the
+norm's input, or the square of one, and each sum follows from the input's mean and variance.
+`_RULES` has one rule for each primitive. It tells whether an equation is such a step, and what the
+step does to a `Line`, so that nothing is recognized that cannot be run.
 """
 
+import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
+from jbn._core import meshes
 from jbn._core.collectives import pool_peers
 from jbn._core.moments import MOMENTS, as_moments
-from jbn._core.norm import AffineCoefficients, coefficients_for
+from jbn._core.norm import AffineCoefficients, Plan
 from jbn._core.norm_primitive import NORM
 from jbn._core.summary import Summary
-from jbn._jaxpr.equations import bind, type_of
+from jbn._fusion.graph import is_cast, widens
+from jbn._fusion.norms import Norm
+from jbn._jaxpr.equations import Atom, bind, type_of
 from jbn._jaxpr.evaluation import Snippet
 
 
-class _Line(NamedTuple):
-    """`(x - centre) * gain + shift`. Until there is a gain, addends go to the centre."""
+class Line(NamedTuple):
+    """Stands for the tensor `(x - centre) * gain + shift`, or for its square.
 
+    Until there is a gain, addends go to the centre. `batch` holds the statistics of `x`.
+    """
+
+    batch: Summary | None
     centre: Array
     gain: Array | None
     shift: Array
     is_squared: bool = False
 
-    def plus(self, vector: Array) -> "_Line":
+    def plus(self, vector: Array) -> "Line":
+        """Returns the line with a vector added."""
         if self.gain is None:
             return self._replace(centre=self.centre - vector)
         return self._replace(shift=self.shift + vector)
 
-    def times(self, vector: Array) -> "_Line":
+    def times(self, vector: Array) -> "Line":
+        """Returns the line multiplied by a vector."""
         if self.gain is None:
             return self._replace(gain=vector * jnp.ones_like(self.shift))
         return self._replace(gain=self.gain * vector, shift=self.shift * vector)
 
     def about(self, anchor: Array) -> AffineCoefficients:
+        """Returns the same line as `(x - anchor) * gain + shift`."""
         gain = jnp.ones_like(self.shift) if self.gain is None else self.gain
         return AffineCoefficients(anchor, gain, (anchor - self.centre) * gain + self.shift)
 
 
-class Formula(NamedTuple):
-    """From the batch's statistics and the model's vectors to the norm's coefficients.
+class Kind(enum.Enum):
+    """Names what a step does to its tensor."""
+
+    CAST = enum.auto()
+    SHIFT = enum.auto()
+    SCALE = enum.auto()
+    SQUARE = enum.auto()
+    SUM = enum.auto()
+    NORMALIZE = enum.auto()
+
+
+class Step(NamedTuple):
+    """Describes an equation that a norm may hold.
 
     Attributes:
-        steps: From the input and the vectors to the output, and to what else the model reads.
-        identity: Tells apart equal steps that may have different derivatives.
-        is_foreign: The steps on the tensor are not `moments` and `normalize`.
-        explicit_axes: Those of the mesh that the steps were traced on.
+        tensor: The operand that is a tensor of the norm's. The other operands are vectors.
+        apply: Takes the tensor's `Line` and the values of the vectors, and returns the results.
     """
 
-    steps: Snippet
-    identity: object
-    is_foreign: bool
-    explicit_axes: tuple[Any, ...]
-
-    def __call__(
-        self, batch: Summary | None, operands: Sequence[Any], shape: tuple[int, ...], dtype: Any
-    ) -> tuple[AffineCoefficients, list[Array]]:
-        """The coefficients, which have this shape, and the model's other values."""
-
-        def run(batch: Summary | None, operands: Sequence[Any]) -> Any:
-            zeros = jnp.zeros(shape, dtype)
-            rule = functools.partial(_step, batch, zeros)
-            line, *others = self.steps(_Line(zeros, None, zeros), *operands, rule=rule)
-            anchor = lax.stop_gradient(line.centre) if batch is None else batch.anchor
-            return line.about(anchor), others
-
-        # The norm around it runs with these axes made Auto.
-        auto = jax.sharding.get_abstract_mesh().auto_axes
-        if axes := tuple(axis for axis in self.explicit_axes if axis in auto):
-            whole = jax.sharding.PartitionSpec()
-            explicit: Any = jax.sharding.explicit_axes(run, axes=axes, in_sharding=whole)
-            return explicit(batch, operands)
-        return run(batch, operands)
+    kind: Kind
+    tensor: Var
+    apply: Callable[..., Sequence[Any]]
 
 
-def _step(batch: Summary | None, like: Array, eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
-    lines = [operand for operand in operands if isinstance(operand, _Line)]
-    if not lines:
-        return bind(eqn, *operands)
-    line, name = lines[0], eqn.primitive.name
-    if name == "convert_element_type":
-        return [line]
-    if eqn.primitive is NORM:
-        inputs = jax.tree.unflatten(eqn.params["tree"], operands)
-        return [_Line(*coefficients_for(eqn.params["plan"], inputs, None, like.shape)[0])]
-    if eqn.primitive is MOMENTS:
-        assert batch is not None
-        result = type_of(eqn.outvars[0])
-        whole = as_moments(pool_peers(batch, eqn.params["peers"]), result.shape)
-        return [leaf.astype(result.dtype) for leaf in whole]
-    if name == "reduce_sum":
+class Frame(NamedTuple):
+    """Holds the shape that all tensors of one norm have, and the axis of their channels."""
+
+    shape: tuple[Any, ...]
+    axis: int
+
+    def step(self, eqn: JaxprEqn) -> Step | None:
+        """Returns what the equation does to a tensor of this frame, or None if no norm would."""
+        rule = _RULES.get(eqn.primitive.name)
+        return rule(self, eqn) if rule else None
+
+    def tensor(self, atom: Atom) -> Var | None:
+        """Returns the value if it is a tensor of this frame."""
+        return atom if isinstance(atom, Var) and type_of(atom).shape == self.shape else None
+
+    def is_vector(self, atom: Atom) -> bool:
+        """Whether the value, as an operand beside a tensor, is the same all over each channel."""
+        return all(n == 1 for axis, n in enumerate(type_of(atom).shape) if axis != self.axis)
+
+
+def _cast(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    tensor = frame.tensor(eqn.invars[0])
+    if tensor is None or not is_cast(eqn) or not widens(eqn):
+        return None
+    return Step(Kind.CAST, tensor, lambda line: [line])
+
+
+def _arithmetic(
+    kind: Kind, combine: Callable[[Line, Array], Line], frame: Frame, eqn: JaxprEqn
+) -> Step | None:
+    """Matches `tensor + vector` and the like. A sum or a product may have the tensor second."""
+
+    def apply(line: Line, vector: Any) -> list[Line]:
+        vector = jnp.asarray(vector, line.shift.dtype)
+        shape = line.shift.shape if vector.size > 1 else (1,) * line.shift.ndim
+        return [combine(line, vector.reshape(shape))]
+
+    if eqn.params.get("out_dtype") is not None:
+        return None
+    orders = (
+        [eqn.invars, eqn.invars[::-1]] if eqn.primitive.name in ("add", "mul") else [eqn.invars]
+    )
+    for first, second in orders:
+        tensor = frame.tensor(first)
+        if tensor is not None and frame.is_vector(second):
+            return Step(kind, tensor, apply)
+    return None
+
+
+def _square(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    """Matches `square(x)`, `x ** 2` and `x * x`."""
+    tensor = frame.tensor(eqn.invars[0])
+    if tensor is None or eqn.invars[-1] is not tensor or eqn.params.get("y", 2) != 2:
+        return None
+    return Step(Kind.SQUARE, tensor, lambda line: [line._replace(is_squared=True)])
+
+
+def _product(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    return _square(frame, eqn) or _arithmetic(Kind.SCALE, Line.times, frame, eqn)
+
+
+def _sum(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    """Matches a sum of each channel over the batch, which is axis 0, and over all other axes.
+
+    A layer norm's sum has the same algebra if the batch holds one example, but leaves out axis 0.
+    """
+    tensor, axes = frame.tensor(eqn.invars[0]), eqn.params["axes"]
+    kept = [axis for axis in range(len(frame.shape)) if axis not in axes]
+    if tensor is None or 0 in kept or frame.axis not in kept:
+        return None
+    if any(frame.shape[axis] != 1 for axis in kept if axis != frame.axis):
+        return None
+
+    def apply(line: Line) -> list[Array]:
+        batch, result = line.batch, type_of(eqn.outvars[0])
         assert batch is not None
         _, gain, shift = line.about(batch.anchor)
         mean = batch.offset * gain + shift
         total = batch.count * (mean**2 + batch.var * gain**2 if line.is_squared else mean)
-        result = type_of(eqn.outvars[0])
         return [total.reshape(result.shape).astype(result.dtype)]
-    if len(lines) == len(operands):
-        return [line._replace(is_squared=True)]
-    vector = jnp.asarray(operands[operands[0] is line], like.dtype)
-    vector = vector.reshape(like.shape if vector.size > 1 else (1,) * like.ndim)
-    if name in ("add", "sub"):
-        return [line.plus(vector if name == "add" else -vector)]
-    return [line.times(vector if name == "mul" else 1 / vector)]
+
+    return Step(Kind.SUM, tensor, apply)
+
+
+def _moments(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    """Matches `jbn.moments` of the norm's input."""
+    tensor = frame.tensor(eqn.invars[0])
+    if tensor is None or eqn.params["features"] != (frame.axis,):
+        return None
+
+    def apply(line: Line) -> list[Array]:
+        assert line.batch is not None
+        result = type_of(eqn.outvars[0])
+        whole = as_moments(pool_peers(line.batch, eqn.params["peers"]), result.shape)
+        return [leaf.astype(result.dtype) for leaf in whole]
+
+    return Step(Kind.SUM, tensor, apply)
+
+
+def _normalize(frame: Frame, eqn: JaxprEqn) -> Step | None:
+    """Matches `jbn.normalize` of the norm's input."""
+    norm = Norm.of(eqn)
+    plan, tensor = norm.plan, frame.tensor(norm.inputs.x)
+    is_plain = norm.inputs.mask is None and not plan.formula.is_conditional
+    if tensor is None or not is_plain or not plan.output.fixed or plan.features != (frame.axis,):
+        return None
+
+    def apply(line: Line, *values: Any) -> list[Line]:
+        vectors = jax.tree.structure(norm.inputs.vectors).unflatten(values)
+        (anchor, gain, shift), _ = plan.formula.coefficients(plan, vectors, None, line.shift.shape)
+        return [line._replace(centre=anchor, gain=gain, shift=shift)]
+
+    return Step(Kind.NORMALIZE, tensor, apply)
+
+
+_RULES: Mapping[str, Callable[[Frame, JaxprEqn], Step | None]] = MappingProxyType(
+    {
+        "convert_element_type": _cast,
+        "add": functools.partial(_arithmetic, Kind.SHIFT, Line.plus),
+        "sub": functools.partial(_arithmetic, Kind.SHIFT, lambda line, v: line.plus(-v)),
+        "mul": _product,
+        "div": functools.partial(_arithmetic, Kind.SCALE, lambda line, v: line.times(1 / v)),
+        "square": _square,
+        "integer_pow": _square,
+        "reduce_sum": _sum,
+        MOMENTS.name: _moments,
+        NORM.name: _normalize,
+    }
+)
+
+
+class ModelFormula(NamedTuple):
+    """Implements `Formula` with a model's own equations. Its vectors are a list.
+
+    Attributes:
+        steps: Lead from the input and the vectors to the output, and to the statistics.
+        identity: Tells apart equal steps that may have different derivatives.
+        explicit_axes: The Explicit axes of the mesh that the steps were traced on.
+    """
+
+    steps: Snippet
+    frame: Frame
+    identity: object
+    explicit_axes: tuple[Any, ...]
+    is_conditional: bool = False
+
+    def coefficients(
+        self, plan: Plan, vectors: Sequence[Any], batch: Summary | None, shape: tuple[Any, ...]
+    ) -> tuple[AffineCoefficients, list[Array]]:
+        """Returns coefficients of this shape, and the values in the norm that the model reads."""
+
+        def run(batch: Summary | None, vectors: Sequence[Any]) -> Any:
+            zeros = jnp.zeros(shape, plan.dtype)
+            x = Line(batch=batch, centre=zeros, gain=None, shift=zeros)
+            y, *statistics = self.steps(x, *vectors, rule=self._run_step)
+            # About the model's own centre, the output is exactly 0 wherever the model's is.
+            return y.about(lax.stop_gradient(y.centre)), statistics
+
+        # The norm around the formula runs with these axes made Auto.
+        auto = jax.sharding.get_abstract_mesh().auto_axes
+        axes = tuple(axis for axis in self.explicit_axes if axis in auto)
+        if not axes:
+            return run(batch, vectors)
+        whole = jax.sharding.PartitionSpec()
+        explicit: Any = jax.sharding.explicit_axes(run, axes=axes, in_sharding=whole)
+        return explicit(batch, vectors)
+
+    def behind_the_gain(self, vectors: Sequence[Any]) -> list[Any]:
+        """Returns all the vectors, since any of them may feed the gain."""
+        return list(vectors)
+
+    def spread_of_statistics(self, vectors: Sequence[Any], placed: Array) -> Any:
+        """Returns the sharding that gives each device all of the statistics."""
+        return meshes.spread_like(placed, (), placed)
+
+    def _run_step(self, eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
+        lines = [operand for operand in operands if isinstance(operand, Line)]
+        if not lines:
+            return bind(eqn, *operands)
+        step = self.frame.step(eqn)
+        assert step is not None
+        return step.apply(lines[0], *(v for v in operands if not isinstance(v, Line)))

@@ -5,17 +5,20 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax.core import Tracer
 
 from jbn._compat.taylor import is_under_jet
 from jbn._core import checks
-from jbn._fusion import foreign, trees
-from jbn._fusion.evaluate import evaluate, holds_norm
-from jbn._fusion.graph import Graph
-from jbn._fusion.report import FusionReport, Row
+from jbn._fusion import trees
+from jbn._fusion.calls import Call, call_of
+from jbn._fusion.check import check
+from jbn._fusion.comparison import CheckReport
+from jbn._fusion.graph import Options
+from jbn._fusion.passes import recognition
+from jbn._fusion.pipeline import evaluate
+from jbn._fusion.report import FusionReport
 from jbn._jaxpr import equations
-from jbn._jaxpr.equations import tracing
+from jbn._jaxpr.equations import Flat, tracing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,7 +65,26 @@ class Fused(Generic[P, R]):
 
         It computes no output and changes nothing. `jax.ShapeDtypeStruct`s will do for arrays.
         """
-        return explain(self._function, args, kwargs, self._input_statistics)
+        return _explain(self._as_call(args, kwargs), self._input_statistics)
+
+    def check(self, *args: Any, **kwargs: Any) -> CheckReport:
+        """Runs the plain and the fused function on the present device, and compares them.
+
+        It compares the outputs, a model's new state, and the gradient of each array among the
+        arguments. To learn how much rounding explains, it runs the plain function again on arrays
+        that differ by one rounding. It changes no model.
+
+        Returns:
+            A report that prints the arrays that are nearest to their limit.
+
+        Raises:
+            ValueError: The two differ by more than rounding explains.
+        """
+        plain = self._as_call(args, kwargs)
+        return check(plain, plain._replace(function=Fused(plain.function, self._input_statistics)))
+
+    def _as_call(self, args: tuple, kwargs: dict[str, Any]) -> Call:
+        return call_of(self._function, args, kwargs)
 
 
 def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
@@ -125,17 +147,17 @@ def call_fused(call: Callable[[], R], input_statistics: bool, *, strict: bool = 
     leaves, tree = returned
     # Outside any trace, inlining a function that is one `jit` would run it step by step.
     is_compiled = len(traced.eqns) == 1 and not any(isinstance(c, Tracer) for c in traced.consts)
-    graph = Graph(traced, lambda eqn: equations.is_plain_call(eqn) and not is_compiled)
-    results = iter(evaluate(graph, [], input_statistics))
+    flat = Flat(traced, lambda eqn: equations.is_plain_call(eqn) and not is_compiled)
+    outputs, _ = evaluate(flat, [], Options(input_statistics))
+    results = iter(outputs)
     return tree.unflatten(next(results) if leaf is _TRACED else leaf for leaf in leaves)
 
 
 def _trace(function: Callable[..., Any], input_statistics: bool, strict: bool, *args: Any) -> Any:
     with tracing(input_statistics):
         traced = jax.make_jaxpr(function)(*args)
-    if strict and not (
-        holds_norm(traced.eqns) or any(map(foreign.is_root, equations.walk(traced.eqns)))
-    ):
+    eqns = equations.walk(traced.eqns)
+    if strict and not any(recognition.is_own(eqn) or recognition.is_root(eqn) for eqn in eqns):
         raise ValueError(
             "`fuse` found no norm in the function: nothing there divides by a standard deviation. "
             "Give it the function that calls the model, or call this one without `fuse`."
@@ -143,26 +165,16 @@ def _trace(function: Callable[..., Any], input_statistics: bool, strict: bool, *
     return traced
 
 
-def explain(
-    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], input_statistics: bool
-) -> FusionReport:
-    """The report for one call."""
-    leaves, tree = trees.flatten((args, kwargs))
-    kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
-    values = [leaves[i] for i in places]
-    paths = {
-        i: path[2:] for path, i in jax.tree.leaves_with_path(tree.unflatten(range(len(leaves))))
-    }
-    names = [jax.tree_util.keystr(paths[i], simple=True, separator="/") for i in places]
+def _explain(call: Call, input_statistics: bool) -> FusionReport:
+    def traced_results(*arrays: object) -> list[Any]:
+        return [x for x in jax.tree.leaves(call.function(*arrays)) if isinstance(x, Tracer)]
 
-    def call(*values: object) -> list[Any]:
-        given = iter(values)
-        args, kwargs = tree.unflatten(next(given) if isinstance(x, kinds) else x for x in leaves)
-        return [x for x in jax.tree.leaves(function(*args, **kwargs)) if isinstance(x, Tracer)]
+    flat = Flat(_trace(traced_results, input_statistics, True, *call.arrays))
+    rows = []
 
-    graph = Graph(_trace(call, input_statistics, True, *values))
-    rows: list[Row] = []
+    def collect_rows(*arrays: object) -> None:
+        rows.extend(evaluate(flat, arrays, Options(input_statistics, names=call.names))[1])
+
     with tracing(None):
-        jax.make_jaxpr(lambda *a: evaluate(graph, a, input_statistics, names, rows.append))(*values)
+        jax.make_jaxpr(collect_rows)(*call.arrays)
     return FusionReport(tuple(rows))

@@ -1,102 +1,246 @@
-"""A jaxpr with the indexes that matching needs."""
+"""Holds a jaxpr as a graph that the passes of `fuse` can search and edit."""
 
 import collections
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
+from jbn._compat.jax_versions import varying_axes
 from jbn._core.moments import MOMENTS
-from jbn._core.norm_primitive import NORM
-from jbn._core.placement import ASSERTION
+from jbn._core.norm_primitive import NORM, reason_left
+from jbn._fusion.report import Row
 from jbn._jaxpr import equations, evaluation
 from jbn._jaxpr.equations import Atom, Flat, type_of, variables
 
+REWRITTEN = Primitive("jbn_rewritten")
+"""Marks an equation that a pass made with `calling`. It is never bound."""
 
-class Graph(Flat):
-    """Knows where each value is made and where it is used. Being an output is a use."""
 
-    takes_constants = True
-    """Whether a rewrite may add arrays of its own. The body of a transform cannot get any."""
+class Options(NamedTuple):
+    """Says what the passes may do with a graph.
 
-    def __init__(
-        self, body: Any, inlines: Callable[[JaxprEqn], bool] = equations.is_plain_call
-    ) -> None:
-        super().__init__(body, inlines)
-        self.set_equations(self.eqns)
+    Attributes:
+        input_statistics: Batch statistics may come from the input of a product.
+        takes_constants: A rewrite may add arrays of its own. A transform's body cannot get any.
+        names: The paths of the graph's last inputs, after which the report names the norms.
+    """
 
-    def set_equations(self, eqns: list[JaxprEqn]) -> None:
-        """Replaces the equations by others that compute the same outputs."""
-        self.eqns = eqns
-        self._made_at = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
-        self._used_at: dict[Var, list[int]] = collections.defaultdict(list)
-        for place, atoms in enumerate([*(eqn.invars for eqn in self.eqns), self.outputs]):
-            for var in variables(atoms):
-                self._used_at[var].append(place)
-        self.assertions = {i for i, eqn in enumerate(self.eqns) if eqn.primitive is ASSERTION}
-        self._known = {var for var, value in self.closed.items() if _is_concrete(value)}
-        for eqn in self.eqns:
-            is_simple = not (
-                eqn.effects or equations.bodies(eqn) or eqn.primitive in (NORM, MOMENTS)
-            )
-            if is_simple and self.is_known(*eqn.invars) and all(map(_is_plain, eqn.outvars)):
-                self._known.update(eqn.outvars)
+    input_statistics: bool = True
+    takes_constants: bool = True
+    names: Sequence[str] = ()
 
-    def place(self, atom: Atom) -> int:
-        """The position of the equation that makes the value, or -1 if none does."""
-        return self._made_at.get(atom, -1) if isinstance(atom, Var) else -1
+
+class Graph:
+    """Knows which equation makes each value, and which equations use it.
+
+    A pass edits the graph with `replace`. That may leave the equations out of order, so the
+    pipeline calls `sort` after each pass.
+
+    Attributes:
+        closed: The values that the jaxpr closes over.
+        rows: What the report says of each norm, by the equation that the trace had for it.
+    """
+
+    def __init__(self, flat: Flat, options: Options | None = None) -> None:
+        self.inputs, self.outputs, self.closed = flat.inputs, flat.outputs, flat.closed
+        self.options = options or Options()
+        self.rows: dict[JaxprEqn, Row] = {}
+        self._places: dict[JaxprEqn, int] = {}
+        self._makers: dict[Var, JaxprEqn] = {}
+        self._users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
+        # A use by dead code would block a rewrite. A dead norm stays, to get its row.
+        of_norms = [e.outvars[0] for e in flat.eqns if e.primitive is NORM or reason_left(e)]
+        for place, eqn in enumerate(evaluation.needed(flat.eqns, [*flat.outputs, *of_norms])):
+            self._add(eqn, place)
+        for var in variables(flat.outputs):
+            self._users[var].append(None)
+        self._next_effect = dict(itertools.pairwise(filter(evaluation.has_effect, self._places)))
+
+    @property
+    def eqns(self) -> list[JaxprEqn]:
+        """Returns a list of the equations, in order."""
+        return self.in_order(self._places)
+
+    def __contains__(self, eqn: JaxprEqn) -> bool:
+        return eqn in self._places
+
+    def in_order(self, eqns: Iterable[JaxprEqn]) -> list[JaxprEqn]:
+        """Returns these equations in the graph's order."""
+        return sorted(eqns, key=self._places.__getitem__)
 
     def maker(self, atom: Atom) -> JaxprEqn | None:
-        """The equation that makes the value."""
-        return None if (place := self.place(atom)) < 0 else self.eqns[place]
+        """Returns the equation that makes the value, or None for an input or a constant."""
+        return self._makers.get(atom) if isinstance(atom, Var) else None
 
-    def uses(self, var: Var) -> list[int]:
-        """The position of each use. That of an output is past the last equation."""
-        return self._used_at.get(var, [])
+    def place(self, atom: Atom) -> int:
+        """Returns the position of the equation that makes the value, or -1 if none does."""
+        maker = self.maker(atom)
+        return -1 if maker is None else self._places[maker]
+
+    def users(self, var: Var) -> list[JaxprEqn | None]:
+        """Returns an equation for each use of the value, and None for each output that it is."""
+        return self._users[var]
 
     def only_user(self, var: Var) -> JaxprEqn | None:
-        """The equation that uses the value, if it has one use and no other."""
-        uses = self.uses(var)
-        return self.eqns[uses[0]] if len(uses) == 1 and uses[0] < len(self.eqns) else None
+        """Returns the equation that uses the value, if it has one use and no other."""
+        users = self.users(var)
+        return users[0] if len(users) == 1 else None
 
     def before_widening(self, atom: Atom) -> Atom:
-        """The same numbers before any casts to wider floats."""
-        while (eqn := self.maker(atom)) and is_cast(eqn) and widens(eqn):
-            atom = eqn.invars[0]
+        """Returns the value that holds the same numbers before any casts to wider floats."""
+        maker = self.maker(atom)
+        while maker and is_cast(maker) and widens(maker):
+            atom = maker.invars[0]
+            maker = self.maker(atom)
         return atom
 
     def behind(
         self, atoms: Iterable[Atom], stop: Callable[[Var], bool] = lambda var: False
     ) -> list[JaxprEqn]:
-        """The equations that make these values, in order, back to those that `stop` names."""
-        places, waiting = set(), variables(atoms)
+        """Returns the equations that lead to these values, back to the values that `stop` names."""
+        found, waiting = set(), variables(atoms)
         while waiting:
             var = waiting.pop()
-            if not stop(var) and (place := self.place(var)) >= 0 and place not in places:
-                places.add(place)
-                waiting += variables(self.eqns[place].invars)
-        return [self.eqns[place] for place in sorted(places)]
+            maker = self.maker(var)
+            if maker and maker not in found and not stop(var):
+                found.add(maker)
+                waiting += variables(maker.invars)
+        return self.in_order(found)
+
+    def can_merge(self, eqns: Sequence[JaxprEqn]) -> bool:
+        """Whether one equation could stand for these, all of which lead to the last.
+
+        It could not if one of their results is needed to compute one of their operands.
+        """
+        inside, seen = set(eqns), set()
+        waiting = [later for eqn in eqns[:-1] for later in self._after(eqn) if later not in inside]
+        while waiting:
+            eqn = waiting.pop()
+            if eqn in inside:
+                return False
+            if eqn not in seen:
+                seen.add(eqn)
+                waiting += self._after(eqn)
+        return True
+
+    def replace(self, old: JaxprEqn, new: JaxprEqn) -> None:
+        """Puts `new` in the place of `old`, and of whichever equations made its results.
+
+        What only those equations needed is dropped with them.
+        """
+        place = self._places[old]
+        displaced = {old, *filter(None, map(self.maker, new.outvars))}
+        for eqn in displaced:
+            self._remove(eqn)
+        self._add(new, place)
+        waiting = [atom for eqn in displaced for atom in eqn.invars]
+        while waiting:
+            maker = self.maker(waiting.pop())
+            if (
+                maker
+                and not evaluation.has_effect(maker)
+                and not any(map(self.users, maker.outvars))
+            ):
+                self._remove(maker)
+                waiting += maker.invars
+
+    def sort(self) -> None:
+        """Delays each equation that stands before one that it needs, and moves no other."""
+        after = {eqn: self._after(eqn) for eqn in self._places}
+        missing = collections.Counter(itertools.chain.from_iterable(after.values()))
+        ready = [(place, eqn) for eqn, place in self._places.items() if not missing[eqn]]
+        heapq.heapify(ready)
+        order = []
+        while ready:
+            _, eqn = heapq.heappop(ready)
+            order.append(eqn)
+            for later in after[eqn]:
+                missing[later] -= 1
+                if not missing[later]:
+                    heapq.heappush(ready, (self._places[later], later))
+        assert len(order) == len(self._places), "A pass made an equation wait for itself."
+        self._places = {eqn: place for place, eqn in enumerate(order)}
 
     def is_known(self, *atoms: Atom) -> bool:
-        """Whether the values follow from concrete arrays alone."""
+        """Whether the values follow from concrete arrays alone, by simple steps."""
         return self._known.issuperset(variables(atoms))
 
     def known(self, atoms: list[Atom]) -> list[Any]:
-        """Computes such values now, whatever is being traced."""
+        """Computes values for which `is_known` holds, whatever is being traced."""
         with jax.ensure_compile_time_eval():
             return evaluation.run(self.behind(atoms), self.closed, atoms)
 
+    def name_of(self, atom: Atom) -> str:
+        """Returns the path of the input that the value is, but for casts and the like, or ""."""
+        maker = self.maker(atom) if self._names else None
+        while maker and len(maker.invars) == 1:
+            atom = maker.invars[0]
+            maker = self.maker(atom)
+        return self._names.get(atom, "") if isinstance(atom, Var) else ""
 
-def _is_concrete(value: object) -> bool:
-    return not isinstance(value, Tracer | jax.Ref)
+    @functools.cached_property
+    def _names(self) -> Mapping[Var, str]:
+        # A body's last inputs are its equation's last operands, whatever comes before them.
+        return MappingProxyType(
+            dict(zip(self.inputs[::-1], self.options.names[::-1], strict=False))
+        )
+
+    @functools.cached_property
+    def _known(self) -> set[Var]:
+        known = {var for var, v in self.closed.items() if not isinstance(v, Tracer | jax.Ref)}
+        for eqn in self.eqns:
+            if known.issuperset(variables(eqn.invars)) and _can_run_now(eqn):
+                known.update(eqn.outvars)
+        return known
+
+    def _after(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        """Returns the equations that wait for this one: its users, and the next with an effect."""
+        users = (user for var in eqn.outvars for user in self._users[var])
+        return [later for later in (*users, self._next_effect.get(eqn)) if later is not None]
+
+    def _add(self, eqn: JaxprEqn, place: int) -> None:
+        self._places[eqn] = place
+        self._makers.update(dict.fromkeys(eqn.outvars, eqn))
+        for var in variables(eqn.invars):
+            self._users[var].append(eqn)
+
+    def _remove(self, eqn: JaxprEqn) -> None:
+        del self._places[eqn]
+        for var in eqn.outvars:
+            del self._makers[var]
+        for var in variables(eqn.invars):
+            self._users[var].remove(eqn)
 
 
-def _is_plain(var: Var) -> bool:
-    aval = type_of(var)
-    return isinstance(aval, ShapedArray) and all(isinstance(n, int) for n in aval.shape)
+def calling(
+    function: Callable[..., Any], arguments: tuple[Any, ...], results: list[Var], like: JaxprEqn
+) -> JaxprEqn:
+    """Returns an equation for `function(*arguments)`, whose pytrees hold atoms in place of arrays.
+
+    It has the name and the context of the equation `like`.
+    """
+    atoms, tree = jax.tree.flatten(arguments)
+    return like.replace(atoms, results, REWRITTEN, {"function": function, "tree": tree})
+
+
+def _can_run_now(eqn: JaxprEqn) -> bool:
+    """Whether the equation can run while tracing, outside whatever transform it is in."""
+    if eqn.effects or equations.bodies(eqn) or eqn.primitive in (NORM, MOMENTS, REWRITTEN):
+        return False
+    for aval in map(type_of, eqn.outvars):
+        if not isinstance(aval, ShapedArray) or varying_axes(aval):
+            return False
+        if not all(isinstance(size, int) for size in aval.shape):
+            return False
+    return True
 
 
 def is_float(atom: Atom) -> bool:

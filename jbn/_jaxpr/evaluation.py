@@ -1,4 +1,4 @@
-"""The one evaluator and the one dead-code pass. Both take any steps that look like equations."""
+"""Holds the one evaluator of equations and the one dead-code pass."""
 
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -10,8 +10,6 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jbn._jaxpr.equations import Atom, Flat, Rule, bind, bodies, type_of, variables
 
 Values: TypeAlias = MutableMapping[Var, Any]
-Step: TypeAlias = Any
-"""An equation, or anything else with its `invars`, `outvars` and `effects`."""
 
 
 def read(values: Values, atom: Atom) -> Any:
@@ -20,7 +18,7 @@ def read(values: Values, atom: Atom) -> Any:
 
 
 def run(
-    steps: Sequence[Step],
+    steps: Sequence[JaxprEqn],
     values: Values,
     outputs: Sequence[Atom],
     rule: Rule = bind,
@@ -39,12 +37,12 @@ def run(
     return [read(values, atom) for atom in outputs]
 
 
-def has_effect(step: Step) -> bool:
+def has_effect(step: JaxprEqn) -> bool:
     """Using a named axis counts as an effect to JAX, and is none."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in step.effects)
 
 
-def needed(steps: Sequence[Step], outputs: Iterable[Atom]) -> list[Step]:
+def needed(steps: Sequence[JaxprEqn], outputs: Iterable[Atom]) -> list[JaxprEqn]:
     """The steps that the outputs depend on, and those with effects."""
     live, kept = set(variables(outputs)), []
     for step in reversed(steps):

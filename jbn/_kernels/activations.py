@@ -24,12 +24,14 @@ class Activation:
 
     Attributes:
         has_gates: Whether to look for gates (see `Pullback`), which can be kept in place of `z`.
+        takes_any_shape: If False, `apply` may need as many values as it was traced with.
     """
 
     key: Hashable
     name: str = dataclasses.field(compare=False)
     apply: Function = dataclasses.field(compare=False)
     has_gates: bool = True
+    takes_any_shape: bool = False
 
     def pull(self, z: Array, dy: Array) -> Array:
         """The gradient of `z`."""
@@ -40,7 +42,7 @@ def _gated(name: str, function: Function, is_open: Function) -> Activation:
     """Gives `function` this derivative, so that every implementation agrees at the kinks."""
     apply = jax.custom_jvp(function)
     apply.defjvps(lambda tangent, _, z: jnp.where(is_open(z), tangent, 0))
-    return Activation(name, name, apply)
+    return Activation(name, name, apply, takes_any_shape=True)
 
 
 @jax.custom_jvp
@@ -60,7 +62,7 @@ _OWN: Mapping[str, Activation] = MappingProxyType(
     {
         "relu": RELU,
         "relu6": _gated("relu6", lambda z: jnp.clip(z, 0, 6), lambda z: (z > 0) & (z < 6)),
-        "silu": Activation("silu", "silu", _silu, has_gates=False),
+        "silu": Activation("silu", "silu", _silu, has_gates=False, takes_any_shape=True),
     }
 )
 

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jbn._core import checks
 from jbn._core.collectives import Peers, total_over
 from jbn._core.constants import now_if_constant
-from jbn._core.norm import nan_unless
+from jbn._core.own_formula import nan_unless
 
 _Tree = TypeVar("_Tree")
 

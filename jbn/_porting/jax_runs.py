@@ -128,7 +128,8 @@ def _norm(recorder: Recorder, eqn: JaxprEqn, operands: list[_Value]) -> Origin:
     bare = plan._replace(output=plan.output._replace(activation=None))
     y = norm_primitive.norm(bare, inputs._replace(residual=None)).y
     at = jax.tree.unflatten(tree, range(len(operands)))
-    used = jax.tree.leaves((at.x, at.scale, at.bias, at.state if plan.output.fixed else None))
+    scale, bias, state = at.vectors.per_channel
+    used = jax.tree.leaves((at.x, scale, bias, state if plan.output.fixed else None))
     origin = recorder.step([operands[i].origin for i in used], inputs.x, y)
     if at.residual is None:
         return origin

@@ -14,7 +14,7 @@ from jbn._compat.nnx_versions import read
 from jbn._core.activation import ActivationLike
 from jbn._core.bias_activation import bias_activation
 from jbn._core.fold import fold
-from jbn._fusion.match import fits_float16
+from jbn._fusion.products.rewrite import fits_float16
 from jbn._selection import foreign, paths
 from jbn._selection.nnx_graph import Graph, reconnected, retype
 from jbn.nnx._pairing import Pair, find_pairs

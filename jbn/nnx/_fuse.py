@@ -8,8 +8,8 @@ from flax import nnx
 
 from jbn._compat.nnx_versions import read_raw, write_raw
 from jbn._fusion import trees
-from jbn._fusion.fuse import Fused, call_fused, explain
-from jbn._fusion.report import FusionReport
+from jbn._fusion.calls import Call, call_of
+from jbn._fusion.fuse import Fused, call_fused
 from jbn._jaxpr.equations import tracing
 from jbn._selection.nnx_graph import Graph
 from jbn.nnx._pure import is_node, with_its_models, with_nodes, without_nodes
@@ -25,8 +25,8 @@ class _FusedWithModels(Fused[P, R]):
         function, given = with_its_models(self._function, args, kwargs)
         return call_on_models(function, *given, self._input_statistics)
 
-    def explain(self, *args: Any, **kwargs: Any) -> FusionReport:
-        """Reports what a call under `jit` would fuse, with the models as traced arguments."""
+    def _as_call(self, args: tuple, kwargs: dict[str, Any]) -> Call:
+        """Returns the call on copies of its models. It also returns the variables that change."""
         function, given = with_its_models(self._function, args, kwargs)
         leaves, tree = trees.flatten(given, is_leaf=is_node)
         graphdef, state = nnx.split(list(filter(is_node, leaves)))
@@ -39,10 +39,12 @@ class _FusedWithModels(Fused[P, R]):
         def call(named: dict[str, Any], others: list[Any]) -> Any:
             values = jax.tree.leaves([named[name] for name in names])
             nodes = nnx.merge(graphdef, jax.tree.unflatten(jax.tree.structure(state), values))
+            before = _arrays_by_path(nodes)
             args, kwargs = with_nodes(tree, others, nodes)
-            return function(*args, **kwargs)
+            results = function(*args, **kwargs)
+            return {"result": results, "state": _changed(nodes, before)}
 
-        return explain(call, (arrays, without_nodes(leaves)), {}, self._input_statistics)
+        return call_of(call, (arrays, without_nodes(leaves)), {})
 
 
 def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
@@ -88,17 +90,15 @@ def call_on_models(
         with nnx.merge_context(_TAG, True) as context:
             nodes = context.merge(*given)
         _share_refs(originals, nodes)
-        structure, before = _contents(nodes)
-        before = {path: jax.tree.leaves(value) for path, value in before}
+        structure, before = nnx.graphdef(nodes), _arrays_by_path(nodes)
         args, kwargs = with_nodes(tree, without_nodes(leaves), nodes)
         results, shape = trees.flatten(function(*args, **kwargs), is_leaf=is_node)
-        made, (new_structure, after) = list(filter(is_node, results)), _contents(nodes)
+        made, new_structure = list(filter(is_node, results)), nnx.graphdef(nodes)
         with nnx.split_context(_TAG) as context:  # Leaving it makes Flax let go of the copies.
             if made or new_structure != structure:
                 return context.split([nodes, made]), without_nodes(results), shape
         # Writing back the rest too would fail for a model that an outer `jit` closes over.
-        changed = [(path, value) for path, value in after if _differs(value, before[path])]
-        return (None, nnx.from_flat_state(changed)), results, shape
+        return (None, _changed(nodes, before)), results, shape
 
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
@@ -118,10 +118,15 @@ def _share_refs(originals: list[Any], copies: list[Any]) -> None:
             write_raw(new, ref)
 
 
-def _contents(nodes: list[Any]) -> tuple[object, Any]:
-    structure, state = nnx.split(nodes)
-    return structure, nnx.to_flat_state(state)
+def _arrays_by_path(nodes: list[Any]) -> dict[Any, list[Any]]:
+    return {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))}
 
 
-def _differs(value: object, leaves: list[Any]) -> bool:
-    return list(map(id, jax.tree.leaves(value))) != list(map(id, leaves))
+def _changed(nodes: list[Any], before: dict[Any, list[Any]]) -> nnx.State:
+    """Returns the variables that no longer hold the very arrays that `_arrays_by_path` found."""
+    changed = [
+        (path, value)
+        for path, value in nnx.to_flat_state(nnx.state(nodes))
+        if list(map(id, jax.tree.leaves(value))) != list(map(id, before.get(path, ())))
+    ]
+    return nnx.from_flat_state(changed)

@@ -22,9 +22,9 @@ from jax.extend.core import JaxprEqn
 
 from jbn._compat.nnx_versions import REWRITERS, has_custom_promotion, read
 from jbn._fusion import graph as jaxpr_graph
-from jbn._fusion import producers
-from jbn._fusion.epilogues import after_casts
-from jbn._jaxpr.equations import bodies
+from jbn._fusion.norms import Declined, after_casts
+from jbn._fusion.products import search
+from jbn._jaxpr.equations import Flat, bodies
 from jbn._selection.nnx_graph import Graph, copy_of, retype
 from jbn.nnx._conv_norm import is_plain_conv, is_plain_norm
 from jbn.nnx._layer import BatchNorm
@@ -147,12 +147,11 @@ def _kernel_axis(conv: Any, cls: type, x: Array) -> int | None:
         return cls.__call__(twin, x)
 
     kernel = read(conv.kernel)
-    graph = jaxpr_graph.Graph(traced := jax.make_jaxpr(call)(kernel, x))
+    traced = jax.make_jaxpr(call)(kernel, x)
+    graph = jaxpr_graph.Graph(Flat(traced))
     try:
-        found = producers.find(
-            graph, graph.outputs[0], traced.out_avals[0].ndim - 1, whole_way=True
-        )
-    except producers.NoProducer:
+        found = search.find(graph, graph.outputs[0], traced.out_avals[0].ndim - 1, whole_way=True)
+    except Declined:
         return None
     others = graph.behind(found.others)
     is_read_elsewhere = any(atom is found.kernel for eqn in others for atom in eqn.invars)
@@ -193,7 +192,8 @@ def _sole_uses(jaxpr: jaxpr_graph.Graph) -> Iterator[tuple[str, str]]:
 
 def _nested(body: object) -> Iterator[jaxpr_graph.Graph]:
     """Yields the jaxpr and those inside it, once for each place that calls them."""
-    yield (jaxpr := jaxpr_graph.Graph(body))
+    jaxpr = jaxpr_graph.Graph(Flat(body))
+    yield jaxpr
     for eqn in jaxpr.eqns:
         for inner in bodies(eqn):
             yield from _nested(inner)

@@ -84,3 +84,27 @@ def fused_in(function, *args):
 def primitives(function, *args):
     """The operations of the lowered program, as text."""
     return jax.jit(function).lower(*args).as_text()
+
+
+def _scan(f):
+    def scanned(w, x):
+        return lax.scan(
+            lambda gain, x: (gain / 2, f(w, x * gain)), x.dtype.type(1), jnp.stack([x, -x])
+        )[1]
+
+    return scanned
+
+
+def _ensemble(f):
+    return lambda w, x: jax.vmap(f)(*jax.tree.map(lambda a: jnp.stack([a, a / 2]), (w, x)))
+
+
+TRANSFORMS = {
+    "jit": jax.jit,
+    "remat": jax.checkpoint,
+    "remat with a policy": lambda f: jax.checkpoint(f, policy=jbn.keep_norm_inputs),
+    "scan": _scan,
+    "cond": lambda f: lambda w, x: lax.cond(x.sum() > 1e9, lambda w, x: f(w, -x), f, w, x),
+    "vmap over batches": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, 1 - x])),
+    "vmap over models": _ensemble,
+}

@@ -5,10 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from jax import export, lax
+from jax import export
 
 import jbn
 from tests.fusion.common import (
+    TRANSFORMS,
     assert_alike,
     assert_same,
     block,
@@ -20,30 +21,6 @@ from tests.fusion.common import (
 from tests.support import pairwise
 
 W, X = block_arrays(jnp.bfloat16)
-
-
-def _scan(f):
-    def scanned(w, x):
-        return lax.scan(
-            lambda gain, x: (gain / 2, f(w, x * gain)), x.dtype.type(1), jnp.stack([x, -x])
-        )[1]
-
-    return scanned
-
-
-def _ensemble(f):
-    return lambda w, x: jax.vmap(f)(*jax.tree.map(lambda a: jnp.stack([a, a / 2]), (w, x)))
-
-
-TRANSFORMS = {
-    "jit": jax.jit,
-    "remat": jax.checkpoint,
-    "remat with a policy": lambda f: jax.checkpoint(f, policy=jbn.keep_norm_inputs),
-    "scan": _scan,
-    "cond": lambda f: lambda w, x: lax.cond(x[0, 0, 0, 0] > 9, lambda w, x: f(w, -x), f, w, x),
-    "vmap over batches": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, 1 - x])),
-    "vmap over models": _ensemble,
-}
 
 
 @pytest.mark.slow

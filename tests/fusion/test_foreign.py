@@ -14,8 +14,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from tests.fusion.common import assert_alike, assert_same, block_arrays, conv, fused_in, normal
-from tests.fusion.test_calling import TRANSFORMS
+from tests.fusion.common import (
+    TRANSFORMS,
+    assert_alike,
+    assert_same,
+    block_arrays,
+    conv,
+    fused_in,
+    normal,
+)
 from tests.support import pairwise
 
 W, X = block_arrays()

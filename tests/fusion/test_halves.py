@@ -9,8 +9,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from tests.fusion.common import assert_alike, assert_same, block_arrays, conv, fused_in
-from tests.fusion.test_calling import TRANSFORMS
+from tests.fusion.common import TRANSFORMS, assert_alike, assert_same, block_arrays, conv, fused_in
 from tests.support import pairwise
 
 pytestmark = pytest.mark.slow

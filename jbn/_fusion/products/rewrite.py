@@ -1,4 +1,4 @@
-"""Computing a norm together with the product in front of it."""
+"""Computes a norm together with the product in front of it."""
 
 import functools
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from jax import Array
 from jbn._compat import patches
 from jbn._core import meshes
 from jbn._core.bias_activation import Ending, finish
-from jbn._core.norm import Inputs, Outputs, Plan, coefficients_for, normalize, spread_of_statistics
+from jbn._core.norm import Inputs, Outputs, Plan, normalize
 from jbn._core.pooling import max_pool, max_pool_of
 from jbn._core.rules import varying_together
 from jbn._core.tangents import jvp_of_moving, moves
-from jbn._fusion import input_statistics
-from jbn._fusion.pointwise import Pointwise
+from jbn._fusion.products import input_statistics
+from jbn._fusion.products.pointwise import Pointwise
 from jbn._jaxpr.equations import Rule
 from jbn._jaxpr.evaluation import Snippet
 
@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
 
     Attributes:
         linear: From the kernel and the other operands to the norm's input, without the bias.
+        result: The abstract value of the norm's input.
         axis: The kernel's axis of output channels.
         kernel_dtype: In which the product reads the kernel.
         is_dense: The product has no groups, so that it may be able to finish the norm itself.
@@ -36,6 +37,7 @@ class Recipe(NamedTuple):
 
     plan: Plan
     linear: Snippet
+    result: Any
     axis: int
     kernel_dtype: Any
     is_dense: bool
@@ -69,7 +71,8 @@ def _in_turn(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
 
 
 def _in_kernel(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
-    kernel, shift = fold(recipe.plan, recipe.axis, recipe.kernel_dtype, *operands[:2], inputs)
+    kernel, shift = fold(recipe, operands.kernel, operands.bias, inputs.vectors)
+    kernel = kernel.astype(recipe.kernel_dtype)
     return folded(recipe, kernel, shift, operands.others, inputs.residual)
 
 
@@ -83,46 +86,52 @@ def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any
     That is within the rounding of half precision and of TF32, but not of float32. Unlike a
     `custom_vjp`'s, this rule is traced again for each set of moving inputs.
     """
-    of = tangents[1]
-    through = (of.state.var, of.epsilon) if recipe.plan.through else ()
-    learns = any(map(moves, (of.scale, *of.operands, *through)))
+    learns = any(map(moves, recipe.plan.formula.behind_the_gain(tangents[1].vectors)))
     step = _in_turn if learns and not recipe.rounds else _in_kernel
     return jvp_of_moving(functools.partial(step, recipe), primals, tangents)
 
 
-@patches.jit(0, 1, 2)
-def fold(
-    plan: Plan, axis: int, dtype: Any, kernel: Array, bias: Array | None, inputs: Inputs
-) -> tuple[Array, Array]:
-    """The kernel, in `dtype`, and the shift that stand for a norm with fixed statistics."""
+@patches.jit(0)
+def fold(recipe: Recipe, kernel: Array, bias: Array | None, vectors: Any) -> tuple[Array, Array]:
+    """Returns the kernel and the shift that stand for a norm with fixed statistics, unrounded."""
+    plan, axis = recipe.plan, recipe.axis
 
-    def compute(kernel: Array, bias: Array | None, inputs: Inputs) -> tuple[Array, Array]:
-        line = coefficients_for(plan, inputs, None, (kernel.shape[axis],))[0]
+    def compute(kernel: Array, bias: Array | None, vectors: Any) -> tuple[Array, Array]:
+        line, _ = plan.formula.coefficients(plan, vectors, None, (kernel.shape[axis],))
         centre = -line.anchor if bias is None else bias.astype(plan.dtype).ravel() - line.anchor
         gain, shift = varying_together(line.gain, line.shift + centre * line.gain, kernel)
         gain = jnp.expand_dims(gain, [a for a in range(kernel.ndim) if a != axis])
-        return (kernel.astype(plan.dtype) * gain).astype(dtype), shift
+        return kernel.astype(plan.dtype) * gain, shift
 
     def out(placed: Array) -> Any:
-        shift = meshes.spread_like(inputs.vectors[0], () if plan.formula else (0,), placed)
+        shift = meshes.spread_like(recipe.result, plan.features, placed)
         return meshes.spread_as_it_is(kernel, placed), shift
 
-    return meshes.compiler_sharded(compute, out, kernel, bias, inputs._replace(residual=None))
+    return meshes.compiler_sharded(compute, out, kernel, bias, vectors)
+
+
+def fits_float16(kernel: Array, axis: int, shift: Array) -> bool:
+    """Whether nothing overflows, and no channel lies so near 0 that it loses precision."""
+    info = jnp.finfo(jnp.float16)
+    largest = abs(kernel).max([a for a in range(kernel.ndim) if a != axis])
+    is_precise = (largest == 0) | (largest >= 16 * float(info.smallest_normal))
+    return bool(is_precise.all() & (jnp.maximum(largest, abs(shift)) <= float(info.max)).all())
 
 
 def folded(
     recipe: Recipe, kernel: Array, shift: Array, others: Sequence[Array], residual: Array | None
 ) -> Outputs:
-    """The norm's results from what `fold` returned."""
+    """Computes the norm's results from what `fold` returned."""
     (product,) = recipe.linear(kernel, *others, rule=recipe.rule)
-    return Outputs(_finish(recipe, product, shift, residual), None, None)
+    return Outputs(_finish(recipe, product, shift, residual), [])
 
 
 def _finish(recipe: Recipe, product: Array, shift: Array, residual: Array | None) -> Array:
     kernel, layout, activation, dtype, _ = recipe.plan.output
     ending = Ending(kernel, layout, activation, dtype, recipe.is_dense)
     window = recipe.plan.window
-    if window and residual is None and window.is_within(layout.vector_shape(product.shape)):
+    shape = layout.vector_shape(product.shape)
+    if window and residual is None and window.can_go_first(shape, activation):
         step = functools.partial(finish, ending._replace(in_product=False), residual=None)
         return max_pool_of(kernel, window, step, (product,), (shift,))
     y = finish(ending, product, shift, residual)
@@ -133,11 +142,11 @@ def _from_input(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
     plan, layout = recipe.plan, recipe.pointwise
     assert layout is not None
 
-    def compute(operands: Operands, inputs: Inputs) -> tuple[Any, ...]:
+    def compute(operands: Operands, vectors: Any) -> tuple[Any, ...]:
         kernel, bias, (x,) = operands
         matrix = jnp.moveaxis(kernel, recipe.axis, -1).reshape(-1, kernel.shape[recipe.axis])
         product, *rest = input_statistics.scaled_product(
-            plan, inputs, layout.rows(x), matrix, bias if bias is None else bias.ravel(),
+            plan, vectors, layout.rows(x), matrix, bias if bias is None else bias.ravel(),
             layout.is_convolution,
         )  # fmt: skip
         return layout.restore(product), *rest
@@ -148,11 +157,9 @@ def _from_input(recipe: Recipe, operands: Operands, inputs: Inputs) -> Outputs:
         return (
             meshes.spread_as_it_is(result, placed),
             shift,
-            *spread_of_statistics(plan, inputs, placed),
+            plan.formula.spread_of_statistics(inputs.vectors, placed),
         )
 
-    product, shift, *statistics = meshes.compiler_sharded(
-        compute, out, operands, inputs._replace(residual=None)
-    )
+    product, shift, statistics = meshes.compiler_sharded(compute, out, operands, inputs.vectors)
     (product,) = layout.rest(product)
-    return Outputs(_finish(recipe, product, shift, inputs.residual), *statistics)
+    return Outputs(_finish(recipe, product, shift, inputs.residual), statistics)

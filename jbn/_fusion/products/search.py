@@ -1,12 +1,14 @@
-"""Finding the convolution or matrix product whose kernel can take a norm's factors."""
+"""Finds the convolution or matrix product whose kernel can take a norm's factors."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jbn._fusion import channels
+from jbn._core.placement import ASSERTION
 from jbn._fusion.graph import Graph, is_cast, is_float, widens
+from jbn._fusion.norms import Declined
+from jbn._fusion.products import channels
 from jbn._jaxpr.equations import Atom, type_of, variables
 
 
@@ -44,10 +46,6 @@ class Producer(NamedTuple):
         return any(type_of(var).dtype == jnp.float16 for var in values)
 
 
-class NoProducer(Exception):
-    """Says why a value has none."""
-
-
 _NOT_A_PRODUCT = "its input is not a convolution or matrix product along its feature axis"
 
 
@@ -58,7 +56,7 @@ def find(graph: Graph, x: Atom, axis: int, *, whole_way: bool = False) -> Produc
     possible.
     """
     if not isinstance(x, Var) or not is_float(x):
-        raise NoProducer(_NOT_A_PRODUCT)
+        raise Declined(_NOT_A_PRODUCT)
     taken: dict[int, JaxprEqn] = {}
     products, kernels, bias, skipped = [], {}, None, {}
     waiting, is_straight = {x: axis}, True
@@ -73,15 +71,18 @@ def find(graph: Graph, x: Atom, axis: int, *, whole_way: bool = False) -> Produc
             taken[graph.place(var)] = eqn
             is_straight &= channels.only_rearranges(eqn)
         else:
-            raise NoProducer(_NOT_A_PRODUCT)
-        inside = {*taken, *map(graph.place, skipped)}
+            raise Declined(_NOT_A_PRODUCT)
+        inside = {*taken.values(), *map(graph.maker, skipped)}
         # An assertion gets the plain product, which nothing computes unless it has to look at it.
-        uses = set(graph.uses(var)) - inside - graph.assertions
-        if sum(map(graph.uses(var).count, uses)) > (var is x):
-            raise NoProducer("the value in front of it has another use")
-        is_product = eqn.primitive.name in channels.PRODUCTS
-        products += [eqn] * is_product
-        _add(kernels if is_product else waiting, eqn, found)
+        users = [user for user in graph.users(var) if not user or user.primitive is not ASSERTION]
+        allowed_uses = 1 if var is x else 0
+        if sum(user not in inside for user in users) > allowed_uses:
+            raise Declined("the value in front of it has another use")
+        if eqn.primitive.name in channels.PRODUCTS:
+            products.append(eqn)
+            _add(kernels, eqn, found)
+        else:
+            _add(waiting, eqn, found)
     kernel, axis = _one_kernel(graph, kernels, taken, whole_way)
     return Producer([taken[p] for p in sorted(taken)], products, kernel, axis, x, bias, skipped)
 
@@ -93,11 +94,11 @@ def _bits(atom: Atom) -> int:
 def check_rounding(graph: Graph, producer: Producer, kernel_dtype: Any) -> None:
     """Refuses a producer that is more exact as it is written than with folded factors."""
     if any(_bits(eqn.outvars[0]) > jnp.finfo(kernel_dtype).nmant for eqn in producer.products):
-        raise NoProducer("the product in front is more exact than a folded kernel would be")
+        raise Declined("the product in front is more exact than a folded kernel would be")
     for total in producer.skipped:
         after = (eqn for eqn in producer.eqns if graph.place(eqn.outvars[0]) > graph.place(total))
         if any(_bits(eqn.outvars[0]) < _bits(total) for eqn in after):
-            raise NoProducer("a bias is added in front of a narrowing cast, and must stay there")
+            raise Declined("a bias is added in front of a narrowing cast, and must stay there")
 
 
 def is_stored_in_half(graph: Graph, producer: Producer) -> bool:
@@ -117,7 +118,7 @@ def _add(waiting: dict[Var, int], eqn: JaxprEqn, found: channels.Sources) -> Non
             or not is_float(atom)
             or waiting.setdefault(atom, axis) != axis
         ):
-            raise NoProducer(_NOT_A_PRODUCT)
+            raise Declined(_NOT_A_PRODUCT)
 
 
 def _one_kernel(
@@ -140,7 +141,7 @@ def _one_kernel(
         del waiting[var]
         _add(waiting, eqn, found)
     if len(waiting) > 1:
-        raise NoProducer("its input comes from several kernels")
+        raise Declined("its input comes from several kernels")
     _check_scaled_once(graph, taken, {var: waiting[var]}, scaled)
     return var, waiting[var]
 
@@ -153,7 +154,7 @@ def _check_scaled_once(
         factors = [a for a in eqn.invars if isinstance(a, Var) and (a in scaled or a in kernel)]
         is_divisor = eqn.primitive.name == "div" and eqn.invars[1] in factors
         if is_divisor or (eqn.primitive.name in (*channels.PRODUCTS, "mul") and len(factors) > 1):
-            raise NoProducer("both factors of the product in front come from one array")
+            raise Declined("both factors of the product in front come from one array")
 
 
 def _split_bias(graph: Graph, eqn: JaxprEqn, axis: int) -> tuple[int, Atom] | None:

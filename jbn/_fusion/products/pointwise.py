@@ -1,4 +1,4 @@
-"""Recognizing a producer that is one plain matrix product over the channels of its input."""
+"""Recognizes a producer that is one plain matrix product over the channels of its input."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jbn._fusion import channels
 from jbn._fusion.graph import Graph
-from jbn._fusion.producers import NoProducer, Producer
+from jbn._fusion.norms import Declined
+from jbn._fusion.products import channels
+from jbn._fusion.products.search import Producer
 from jbn._jaxpr.equations import Atom, type_of
 from jbn._jaxpr.evaluation import Snippet
 
@@ -54,12 +55,12 @@ def find(graph: Graph, producer: Producer) -> tuple[Pointwise, Atom]:
     is_convolution = product.primitive.name != "dot_general"
     found = (_of_convolution if is_convolution else _of_dot)(product, side)
     if found is None or not is_bare or not all(map(channels.only_rearranges, after)):
-        raise NoProducer("the product in front is no plain 1x1 convolution or matrix product")
+        raise Declined("the product in front is no plain 1x1 convolution or matrix product")
     dtypes = {type_of(atom).dtype.name for atom in (*product.invars, *product.outvars)}
     if dtypes != {"bfloat16"} and (dtypes != {"float32"} or product.params["precision"]):
         # In full float32 the covariance's rounding, which cancellation magnifies, would show in the
         # output. In float16 the small matrices of the backward pass would underflow.
-        raise NoProducer(NEEDS_ROUNDING)
+        raise Declined(NEEDS_ROUNDING)
     rest = Snippet(after, product.outvars, [producer.output], producer.skipped)
     layout = Pointwise(*found, is_convolution, type_of(product.outvars[0]), rest)
     return layout, product.invars[1 - side]

@@ -1,4 +1,4 @@
-"""Convolutions in the forms that a CPU is fast at.
+"""Computes convolutions in the forms that a CPU is fast at.
 
 XLA:CPU is slow at depthwise convolutions, at the gradients of 1x1 ones, and on small maps. One
 primitive stands for such a convolution and for its two gradients. It is lowered to matrix products
@@ -7,27 +7,21 @@ or slices for a CPU, and to the convolution itself for any other device and for 
 
 import functools
 import itertools
-import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import linear_call
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jbn._core import checks, meshes
-from jbn._fusion.graph import is_float
-from jbn._jaxpr import equations
-from jbn._jaxpr.equations import Rule, type_of
-from jbn._kernels import machines
+Form: TypeAlias = Callable[..., Array]
+"""Computes a convolution with the channels last, from its two operands and its geometry."""
 
-_MOST_TAPS = 49  # Each is a slice of its own, so more would take long to compile.
-_MOST_PIXELS = 4  # of the output of a tiny map
 _INPUT, _KERNEL, _OUTPUT = range(3)
 
 
@@ -36,7 +30,7 @@ class _Convolution(NamedTuple):
 
     settings: tuple[tuple[str, Any], ...]
     types: tuple[Any, ...]
-    form: Callable[..., Array]
+    form: Form
 
     def plain(self, x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated_p.bind(x, kernel, **dict(self.settings))
@@ -44,11 +38,11 @@ class _Convolution(NamedTuple):
     def for_cpu(self, x: Array, kernel: Array, *, wanted: int) -> Array:
         settings, result = dict(self.settings), self.types[_OUTPUT]
         lhs, rhs, out = settings["dimension_numbers"]
-        is_gathered = self.form is _as_matrix_product and any(kernel.shape[a] > 1 for a in rhs[2:])
+        is_gathered = self.form is as_matrix_product and any(kernel.shape[a] > 1 for a in rhs[2:])
         if is_gathered and wanted == _OUTPUT:  # Only the gradients gain.
             return self.plain(x, kernel)
         # Channels last, and sums in float32 or wider as in the convolution.
-        dtype = checks.arithmetic_dtype(result.dtype)
+        dtype = jnp.promote_types(result.dtype, jnp.float32)
         x = x.transpose(lhs[0], *lhs[2:], lhs[1]).astype(dtype)
         kernel = kernel.transpose(*rhs[2:], rhs[1], rhs[0]).astype(dtype)
         edges = [
@@ -56,7 +50,7 @@ class _Convolution(NamedTuple):
         ]
         sizes = [result.shape[axis] for axis in out[2:]]
         form = self.form
-        if form is _as_slices and wanted == _KERNEL:
+        if form is as_slices and wanted == _KERNEL:
             form = functools.partial(form, weigh=_weighted_with_tap_sums)
         y = form(x, kernel, edges, sizes, settings["window_strides"], settings["rhs_dilation"])
         return y.astype(result.dtype).transpose(np.argsort([out[0], *out[2:], out[1]]).tolist())
@@ -77,7 +71,7 @@ def _windows(
     return found
 
 
-def _as_matrix_product(x: Array, kernel: Array, *geometry: Any) -> Array:
+def as_matrix_product(x: Array, kernel: Array, *geometry: Any) -> Array:
     rows = jnp.concatenate(_windows(x, kernel.shape[:-2], *geometry), -1)
     matrix = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return matrix.reshape(*rows.shape[:-1], kernel.shape[-1])
@@ -100,13 +94,13 @@ def _tap_sums(windows: list[Array], dy: Array) -> Array:
 _weighted_with_tap_sums = functools.partial(linear_call, _weighted, _tap_sums)
 
 
-def _as_slices(x: Array, kernel: Array, *geometry: Any, weigh: Callable = _weighted) -> Array:
+def as_slices(x: Array, kernel: Array, *geometry: Any, weigh: Callable = _weighted) -> Array:
     if (copies := kernel.shape[-1] // x.shape[-1]) > 1:
         x = jnp.repeat(x, copies, -1)
     return weigh(_windows(x, kernel.shape[:-2], *geometry), kernel.reshape(-1, kernel.shape[-1]))
 
 
-def _by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: Any) -> Array:
+def by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: Any) -> Array:
     """One matrix product for each pixel of the output, over just the taps that meet the map."""
 
     def overlaps(size: int, taps: int, edge: Any, outputs: int, stride: int) -> list[Any]:
@@ -124,49 +118,13 @@ def _by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: 
     return jnp.stack(pixels, 1).reshape(x.shape[0], *sizes, kernel.shape[-1])
 
 
-def _form_for(eqn: JaxprEqn) -> Callable[..., Array] | None:
-    params: Any = eqn.params
-    x, kernel, y = (type_of(atom) for atom in (*eqn.invars, *eqn.outvars))
-    lhs, rhs, out = params["dimension_numbers"]
-    if not all(map(is_float, eqn.invars)) or params["batch_group_count"] > 1 or x.ndim < 3:
-        return None
-    sizes = [*kernel.shape, *(x.shape[a] for a in lhs[1:])]
-    if not all(isinstance(n, int) for n in sizes) or 0 in (*x.shape, *y.shape):
-        return None
-    taps = math.prod(kernel.shape[a] for a in rhs[2:])
-    if (groups := params["feature_group_count"]) > 1:
-        return _as_slices if groups == x.shape[lhs[1]] and taps <= _MOST_TAPS else None
-    if taps == 1:
-        return _as_matrix_product
-    is_tiny = math.prod(y.shape[a] for a in out[2:]) <= _MOST_PIXELS
-    if is_tiny and max(params["lhs_dilation"] + params["rhs_dilation"]) == 1:
-        return _by_pixel
-    # Gathering the windows pays while they take at most twice the bytes of the kernel.
-    rows = y.size // (channels := y.shape[out[1]])
-    is_small = isinstance(rows, int) and rows <= 2 * channels
-    return _as_matrix_product if is_small and taps <= _MOST_TAPS else None
-
-
-def present_rule() -> Rule:
-    """Returns the function that binds equations for the machine of the present trace."""
-    # Programs for an accelerator keep the primitive that remat policies and the like know.
-    return _bind_for_cpu if machines.current() == machines.CPU else equations.bind
-
-
-def _bind_for_cpu(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
-    """Binds the equation. A convolution that has a faster form takes it when lowered for a CPU."""
-    if eqn.primitive is not lax.conv_general_dilated_p or (form := _form_for(eqn)) is None:
-        return equations.bind(eqn, *operands)
-    settings = eqn.params | {"out_sharding": None}
-
-    def convolve(*operands: Array) -> Array:
-        plain = jax.make_jaxpr(functools.partial(eqn.primitive.bind, **settings))(*operands)
-        of = _Convolution(tuple(settings.items()), (*plain.in_avals, *plain.out_avals), form)
-        return _CONVOLUTION.bind(*operands, of=of, wanted=_OUTPUT)
-
-    out = functools.partial(meshes.spread_as_it_is, type_of(eqn.outvars[0]))
-    with equations.named_as(eqn), eqn.ctx.manager:
-        return [meshes.compiler_sharded(convolve, out, *operands)]
+def convolve(form: Form, x: Array, kernel: Array, **settings: Any) -> Array:
+    """Computes `conv_general_dilated` with these settings, in this form if lowered for a CPU."""
+    plain = jax.make_jaxpr(functools.partial(lax.conv_general_dilated_p.bind, **settings))(
+        x, kernel
+    )
+    of = _Convolution(tuple(settings.items()), (*plain.in_avals, *plain.out_avals), form)
+    return _CONVOLUTION.bind(x, kernel, of=of, wanted=_OUTPUT)
 
 
 def _compute(first: Array, second: Array, *, of: _Convolution, wanted: int, cpu: bool) -> Array:

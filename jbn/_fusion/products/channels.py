@@ -1,4 +1,4 @@
-"""Following an axis of channels backwards through one equation.
+"""Follows an axis of channels backwards through one equation.
 
 The question is always the same: to multiply each channel of the result by a factor of its own,
 which operands must be multiplied, and along which of their axes?

@@ -15,11 +15,9 @@ from jax import Array, lax
 from jbn._compat.jax_versions import make_varying, varying_axes
 from jbn._core import meshes
 from jbn._core.device_count import with_known_devices
-from jbn._core.moments import Moments
-from jbn._core.norm import Inputs, Plan, coefficients_for
+from jbn._core.norm import Plan
 from jbn._core.recompute import worth_keeping
 from jbn._core.rules import varying_alike, varying_together
-from jbn._core.state import State
 from jbn._core.summary import MOST_IN_A_TABLE, Summary, on_every_device
 from jbn._core.tangents import with_rule
 from jbn._kernels import machines
@@ -66,9 +64,9 @@ class _Form(NamedTuple):
 
 
 def scaled_product(
-    plan: Plan, inputs: Inputs, x: Array, matrix: Array, bias: Array | None, as_convolution: bool
-) -> tuple[Array, Array, State | None, Moments | None]:
-    """A product and a shift whose sum is the norm of `x @ matrix + bias`, and its statistics."""
+    plan: Plan, vectors: Any, x: Array, matrix: Array, bias: Array | None, as_convolution: bool
+) -> tuple[Array, Array, list[Array]]:
+    """Returns a product and a shift that add up to `norm(x @ matrix + bias)`, and statistics."""
     dtype = plan.dtype
     layout = trusted(meshes.layout_of(x, tuple(range(x.ndim - 1))))
     # Only a GPU's convolutions move the channels.
@@ -95,16 +93,15 @@ def scaled_product(
     var = (matrix * spread + spoilt).sum(0)
     var = var - lax.stop_gradient(jnp.minimum(var, 0))
     count = jnp.full_like(var, layout.count(x.shape))
-    line, state, batch = coefficients_for(
-        plan, inputs, Summary(count, fixed, offset, var), var.shape
-    )
+    batch = Summary(count=count, anchor=fixed, offset=offset, var=var)
+    line, statistics = plan.formula.coefficients(plan, vectors, batch, var.shape)
 
     gain, shift = varying_together(line.gain, line.shift + (removed - line.anchor) * line.gain, x)
     scaled = matrix * gain[None]
     # The shift must cancel the mean that the rounded kernel gives.
     shift = shift + lax.stop_gradient((mean * (scaled - _rounded(form, scaled, x.dtype))).sum(0))
     x = make_varying(x, varying_axes(scaled))
-    return _product_with_rule(form, x, scaled), shift, state, batch
+    return _product_with_rule(form, x, scaled), shift, statistics
 
 
 def _rounded(form: _Form, value: Array, dtype: Any) -> Array:

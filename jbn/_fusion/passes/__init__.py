@@ -1,0 +1,1 @@
+"""Holds the passes of `fuse`, one in each file. `pipeline.py` gives their order."""

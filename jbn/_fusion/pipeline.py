@@ -1,0 +1,82 @@
+"""Takes a jaxpr through the passes in their order, and runs what they leave."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jbn._core.moments import MOMENTS
+from jbn._core.norm_primitive import NORM, reason_left
+from jbn._fusion.graph import REWRITTEN, Graph, Options
+from jbn._fusion.passes.activations import absorb_activations
+from jbn._fusion.passes.convolutions import choose_cpu_convolutions
+from jbn._fusion.passes.pooling import absorb_pooling
+from jbn._fusion.passes.producers import absorb_producers
+from jbn._fusion.passes.recognition import may_hold_norm, recognize_norms
+from jbn._fusion.passes.residuals import absorb_residuals
+from jbn._fusion.report import Row
+from jbn._jaxpr import equations, evaluation
+from jbn._jaxpr.equations import Flat
+
+PASSES: Sequence[Callable[[Graph], Graph]] = (
+    recognize_norms,
+    absorb_residuals,
+    absorb_activations,
+    absorb_pooling,
+    absorb_producers,
+    choose_cpu_convolutions,
+)
+
+
+def evaluate(flat: Flat, arguments: Sequence[Any], options: Options) -> tuple[list[Any], list[Row]]:
+    """Returns the outputs of the rewritten jaxpr, and a row of the report for each of its norms."""
+    graph = Graph(flat, options)
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+        graph.sort()
+    rows = {eqn: [row] for eqn, row in graph.rows.items()}
+
+    def run(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
+        if eqn.primitive in (NORM, MOMENTS, REWRITTEN):
+            return _spell_out(eqn, *operands)
+        if reason_left(eqn) is not None:  # The equation only carries a reason to the report.
+            return operands
+        if may_hold_norm(eqn):
+            results, rows[eqn] = _with_bodies_rewritten(graph, eqn, operands)
+            return results
+        return equations.bind(eqn, *operands)
+
+    values = graph.closed | dict(zip(graph.inputs, arguments, strict=True))
+    eqns = evaluation.needed(graph.eqns, graph.outputs)
+    outputs = evaluation.run(eqns, values, graph.outputs, run)
+    # The rows keep the order of the calls, although a norm may have waited for its residual.
+    return outputs, [row for eqn in flat.eqns for row in rows.get(eqn, ())]
+
+
+def _spell_out(eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
+    """Computes an equation that exists only inside `fuse`, with JAX's own operations."""
+    with equations.named_as(eqn), eqn.ctx.manager:
+        if eqn.primitive is not REWRITTEN:
+            return eqn.primitive.impl(*operands, **eqn.params)
+        return jax.tree.leaves(eqn.params["function"](*eqn.params["tree"].unflatten(operands)))
+
+
+def _with_bodies_rewritten(
+    graph: Graph, eqn: JaxprEqn, operands: Sequence[Any]
+) -> tuple[Sequence[Any], list[Row]]:
+    """Binds a transform such as `scan`, with each of its bodies taken through the passes."""
+    names = [graph.name_of(atom) for atom in eqn.invars]
+    options = graph.options._replace(takes_constants=False, names=names)
+    rows: list[Row] = []
+
+    def run_body(body: Any, *arguments: object) -> list[Any]:
+        outputs, inner_rows = evaluate(Flat(body, _brings_no_constant), arguments, options)
+        rows.extend(inner_rows)
+        return outputs
+
+    return equations.bind_with(run_body, eqn, *operands), rows
+
+
+def _brings_no_constant(eqn: JaxprEqn) -> bool:
+    return equations.is_plain_call(eqn) and not eqn.params["jaxpr"].consts

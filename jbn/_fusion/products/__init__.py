@@ -1,0 +1,1 @@
+"""Finds, prices and rewrites the convolution or matrix product in front of a norm."""
