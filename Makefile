@@ -4,6 +4,7 @@ PYTHON_313 ?= $(shell sh .ci/find-python 3.13)
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 # `make test-all` empties this, and so adds the exhaustive tests to every target.
 THIN = and not exhaustive
+PROGRAMS ?= 3300
 # The tests that face Flax or read jaxprs, which differ between versions.
 FACING_LIBRARIES = $(addprefix tests/,advice nnx linen layers tools stored fusion test_both_apis.py \
 	test_layout.py core/test_normalize.py core/test_forward_mode.py core/test_machines.py \
@@ -17,7 +18,7 @@ INSTALL := $(BIN)/python -m uv pip install --quiet
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-gpu test-slow test-peers test-notebooks test-traffic test-oldest test-newest \
-	test-versions test-all environments lint clean
+	test-generated test-versions test-all environments lint clean
 
 demo: .venv/with-examples
 	$(BIN)/jbn finetune $(FLAGS)
@@ -42,6 +43,9 @@ test-notebooks: .venv/with-test .venv/with-notebooks .venv/with-peers
 
 test-traffic: .venv-traffic/ready
 	.venv-traffic/bin/python -m pytest $(PYTEST_FLAGS) -m 'traffic $(THIN)' tests/bench
+
+test-generated: .venv/with-test
+	$(PYTEST) --programs $(PROGRAMS) tests/fusion/generated
 
 test-versions: test-oldest test-newest
 

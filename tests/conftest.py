@@ -12,6 +12,10 @@ import pytest
 TESTS = Path(__file__).parent
 
 
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, help="how many programs tests/fusion/generated draws")
+
+
 def pytest_configure(config):
     """`-m gpu` runs on the GPU. All other tests run on 8 CPU devices, even if a GPU is visible."""
     jax.config.update("jax_num_cpu_devices", 8)

@@ -83,7 +83,12 @@ def compare(
     reference = {name: _exactly(value) for name, value in reference.items()}
     errors = {name: _distance(results[name], value) for name, value in reference.items()}
     sizes = {name: _root_mean_square(v[np.isfinite(v)]) for name, v in reference.items()}
-    allowed = {name: _MARGIN * rounding_of(results[name].dtype) * sizes[name] for name in sizes}
+    # An array that should be 0, such as the variance of a constant, may hold a squared rounding.
+    least = _SMALLEST_ROUNDING * max(sizes.values(), default=0)
+    allowed = {
+        name: _MARGIN * rounding_of(results[name].dtype) * max(size, least)
+        for name, size in sizes.items()
+    }
     runs = iter(rounded_runs)
     while any(errors[name] > allowed[name] for name in errors):
         run = next(runs, None)

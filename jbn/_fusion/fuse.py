@@ -13,8 +13,8 @@ from jbn._fusion import trees
 from jbn._fusion.calls import Call, call_of
 from jbn._fusion.check import check
 from jbn._fusion.comparison import CheckReport
+from jbn._fusion.foreign import scalings
 from jbn._fusion.graph import Options
-from jbn._fusion.passes import recognition
 from jbn._fusion.pipeline import evaluate
 from jbn._fusion.report import FusionReport
 from jbn._jaxpr import equations
@@ -157,7 +157,7 @@ def _trace(function: Callable[..., Any], input_statistics: bool, strict: bool, *
     with tracing(input_statistics):
         traced = jax.make_jaxpr(function)(*args)
     eqns = equations.walk(traced.eqns)
-    if strict and not any(recognition.is_own(eqn) or recognition.is_root(eqn) for eqn in eqns):
+    if strict and not any(scalings.is_own(eqn) or scalings.is_root(eqn) for eqn in eqns):
         raise ValueError(
             "`fuse` found no norm in the function: nothing there divides by a standard deviation. "
             "Give it the function that calls the model, or call this one without `fuse`."

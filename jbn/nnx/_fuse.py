@@ -89,33 +89,45 @@ def call_on_models(
     def call() -> Any:
         with nnx.merge_context(_TAG, True) as context:
             nodes = context.merge(*given)
-        _share_refs(originals, nodes)
+        original_of = _paired(nodes, originals)
         structure, before = nnx.graphdef(nodes), _arrays_by_path(nodes)
         args, kwargs = with_nodes(tree, without_nodes(leaves), nodes)
         results, shape = trees.flatten(function(*args, **kwargs), is_leaf=is_node)
-        made, new_structure = list(filter(is_node, results)), nnx.graphdef(nodes)
+        returned = list(filter(is_node, results))
+        made = [node for node in returned if id(node) not in original_of]
+        is_entangled = any(id(part) in original_of for _, part in nnx.iter_graph(made))
         with nnx.split_context(_TAG) as context:  # Leaving it makes Flax let go of the copies.
-            if made or new_structure != structure:
-                return context.split([nodes, made]), without_nodes(results), shape
-        # Writing back the rest too would fail for a model that an outer `jit` closes over.
-        return (None, _changed(nodes, before)), results, shape
+            if is_entangled or nnx.graphdef(nodes) != structure:
+                return context.split([nodes, returned]), None, without_nodes(results), shape
+        # Writing back the rest too would fail for a model that an outer transform closes over.
+        kept.extend(original_of.get(id(node)) for node in returned)
+        return nnx.split(made), _changed(nodes, before), without_nodes(results), shape
 
+    kept: list[Any] = []  # For each node that is returned: its original, or None if it is new.
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
             given = context.split(originals)
-        (structure, state), results, shape = call_fused(call, input_statistics, strict=strict)
-        if structure is None:
-            nnx.update(originals, state)
-            return shape.unflatten(results)
-        with nnx.merge_context(_TAG, False) as context:
-            return with_nodes(shape, results, context.merge(structure, state)[1])
+        split, changed, results, shape = call_fused(call, input_statistics, strict=strict)
+        if changed is None:
+            with nnx.merge_context(_TAG, False) as context:
+                return with_nodes(shape, results, context.merge(*split)[1])
+    nnx.update(originals, changed)
+    made = iter(nnx.merge(*split))
+    return with_nodes(shape, results, [next(made) if node is None else node for node in kept])
 
 
-def _share_refs(originals: list[Any], copies: list[Any]) -> None:
-    """A ref is written in place, so the copies must write to the originals' own."""
+def _paired(copies: list[Any], originals: list[Any]) -> dict[int, Any]:
+    """Returns the original of each model and variable among the copies, by the copy's id.
+
+    A ref is written in place, so each copy is also given the ref of its original.
+    """
+    found = {}
     for (_, old), (_, new) in zip(nnx.iter_graph(originals), nnx.iter_graph(copies), strict=True):
-        if isinstance(old, nnx.Variable) and isinstance(ref := read_raw(old), jax.Ref):
-            write_raw(new, ref)
+        if is_node(old):
+            found[id(new)] = old
+        if isinstance(old, nnx.Variable) and isinstance(read_raw(old), jax.Ref):
+            write_raw(new, read_raw(old))
+    return found
 
 
 def _arrays_by_path(nodes: list[Any]) -> dict[Any, list[Any]]:

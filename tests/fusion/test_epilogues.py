@@ -9,17 +9,11 @@ from jax import lax
 
 import jbn
 from tests.fusion.common import assert_alike, fused_in, norm, normal, vectors, with_gradients
+from tests.fusion.generated.layers import clipped_gradient
 from tests.support import NAMED, pairwise, thinned
 
 V, X, R = vectors(8), 3 * normal(0, 6, 5, 8), normal(1, 6, 5, 8)
 
-
-@jax.custom_vjp
-def clipped_gradient(z):
-    return jnp.tanh(z)
-
-
-clipped_gradient.defvjp(lambda z: (jnp.tanh(z), z), lambda z, g: (jnp.clip(g * z, -0.3, 0.3),))
 
 ACTIVATIONS = {
     "relu6": jax.nn.relu6,
@@ -143,7 +137,7 @@ def _statistic_as_residual(v, x, r):
 
 LOOK_ALIKES = {
     "the residual is a later norm's output": (_shared_residual, ["residual", "nothing"]),
-    "the residual is a later norm's statistic": (_statistic_as_residual, ["nothing", "residual"]),
+    "the residual is a later norm's statistic": (_statistic_as_residual, ["residual", "residual"]),
     "an output is a use": (_both, ["nothing"]),
     "the residual depends on it": (_gated_by_itself, ["nothing"]),
     "the residual uses its statistics": (_residual_from_statistics, ["nothing"]),
@@ -189,3 +183,25 @@ def test_relu_is_taken_in_under_vmap():
 
     (row,) = jbn.fuse(jax.vmap(member, axis_name="i")).explain(jnp.ones((4, 3)))
     assert row.fused == "relu"
+
+
+def test_a_function_whose_gradient_rule_raises_is_left_with_the_reason():
+    @jax.custom_jvp
+    def for_inference(z):
+        return jnp.round(z)
+
+    @for_inference.defjvp
+    def _(primals, tangents):
+        raise RuntimeError("not for training")
+
+    fused = jbn.fuse(lambda x: for_inference(norm(V, x)[0]))
+    assert_alike(fused(X), jnp.round(norm(V, X)[0]))
+    assert "not for training" in fused.explain(X)[0].reasons[0]
+
+
+def test_a_norms_own_activation_may_hold_its_shape():
+    def stem(v, x):
+        y, _ = norm(v, x, True, activation=lambda z: jnp.maximum(z, jnp.zeros(x.shape)))
+        return linen.max_pool(y, *POOLS[1])
+
+    assert fused_in(stem, V, normal(0, 2, 4, 4, 8))[0].endswith("max pooling")

@@ -75,6 +75,7 @@ FOUND = {
     "constant statistics": functools.partial(_one_pass, hold=lax.stop_gradient),
     "twice": lambda w, h: _one_pass(w, _two_pass(w, h)[0]),
     "fixed": _fixed,
+    "statistics used first": _statistics_are_used_first,
 }
 LEFT = {
     "layer norm": functools.partial(_over, 3),
@@ -83,7 +84,6 @@ LEFT = {
     "masked": functools.partial(_over, AXES, where=np.arange(8).reshape(8, 1, 1, 1) < 5),
     "of a constant": lambda w, h: (h * lax.rsqrt(lax.stop_gradient(h).var(AXES)), ()),
     "a second use": _centred_is_returned,
-    "statistics used first": _statistics_are_used_first,
 }
 
 

@@ -1,6 +1,7 @@
 """Inputs on which a rewrite could change a result, or fail where the plain call does not."""
 
 import collections
+import inspect
 import random
 
 import jax
@@ -238,3 +239,20 @@ def test_random_dtypes_and_casts(seed):
         for f in (jbn.fuse(function), function)
     )
     assert fused <= 2 * max(plain, 1e-6)
+
+
+@pytest.mark.parametrize("copies", [True, False])
+def test_a_loss_may_merge_a_model_under_jaxs_grad(copies):
+    model = _noisy_model()
+    if not copies:  # Flax lets only a copy change variables from outside the transform.
+        model.eval()
+    graphdef, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, rest):
+        merged = nnx.merge(graphdef, params, rest, **{"copy": True} if copies else {})
+        return merged(X).var(), nnx.state(merged, nnx.BatchStat)
+
+    if copies and "copy" not in inspect.signature(nnx.merge).parameters:
+        pytest.skip("this Flax always copies")
+    got, want = (jax.grad(f, has_aux=True)(params, rest) for f in (jbn.nnx.fuse(loss), loss))
+    assert_alike(got, want)

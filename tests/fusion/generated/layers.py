@@ -217,9 +217,9 @@ def _dropout(scope, x, h):
 
 
 def _through_a_ref(scope, x, h):
-    ref = jax.new_ref(h)
+    ref = jax.new_ref(h - _like(scope, x, h))
     before = ref[...]
-    ref[...] = _like(scope, x, h)
+    ref[...] = h
     return before + jnp.tanh(ref[...])
 
 

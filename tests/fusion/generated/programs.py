@@ -77,12 +77,10 @@ def _products(aim, rank):
     names = layers.PRODUCTS
     if "input statistics" in aim:
         names = layers.POINTWISE_PRODUCTS
-    elif "convolution" in aim:
-        names = [name for name in names if name not in layers.NEED_NO_MAP]
     elif "folded" in aim or "folded while tracing" in aim:
         names = layers.FOLDABLE_PRODUCTS
     names = [name for name in names if rank > 2 or name in layers.NEED_NO_MAP]
-    if "convolution" in aim:
+    if "convolution" in aim and "input statistics" not in aim:
         return _one_of(name for name in names if name not in layers.NEED_NO_MAP)
     return _one_of(names) if set(aim) & set(PRODUCT_REWRITES) else _maybe(names)
 
@@ -142,6 +140,8 @@ def programs(draw, aim):
     """
     rank = draw(_one_of([4, 3, 5] if "convolution" in aim else [4, 2, 3, 5]))
     units = [draw(_units(aim, rank))]
+    if {"input statistics", "convolution"} <= set(aim):  # That norm's own product is replaced.
+        units.append(draw(_units(["convolution"], rank)))
     for _ in range(draw(_one_of([0, 0, 0, 1, 1, 2]))):
         units.append(draw(_units((), rank)))
 
@@ -159,6 +159,9 @@ def programs(draw, aim):
     elif "folded" in aim:
         dtypes = ["float32", "bfloat16"]
     data = ["normal", "zeros", "ties", "large mean"]
+    derivatives = ["all", "all", "all", "input", "none"]
+    if all(unit.activation != "its own gradient" for unit in units):
+        derivatives.append("forward")  # JAX has no forward mode for a `custom_vjp`.
     return Program(
         units=tuple(units),
         shape=tuple(shape),
@@ -169,5 +172,5 @@ def programs(draw, aim):
         sharding=sharding,
         transform=draw(_seldom(TRANSFORMS)),
         fuse_is_outermost=draw(st.booleans()),
-        derivative=draw(_one_of(["all", "all", "all", "input", "none", "forward"])),
+        derivative=draw(_one_of(derivatives)),
     )

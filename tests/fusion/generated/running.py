@@ -4,7 +4,9 @@ import contextlib
 import functools
 import itertools
 import warnings
+from unittest import mock
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from jbn._fusion import comparison
+from jbn._core.norm_primitive import NORM
+from jbn._fusion import comparison, pipeline
+from jbn._fusion.foreign.formula import ModelFormula
+from jbn._fusion.norms import Norm
 from jbn._jaxpr import equations
 from jbn._kernels import machines
 from tests.fusion.common import TRANSFORMS
@@ -137,23 +142,43 @@ def _weights(program, x):
     return weights, constants
 
 
-def _rewrites_of(row, card):
-    """Returns the names of the rewrites that a row of `explain` reports for this card."""
-    is_made_here = row.only_on in (None, "gpu" if card else "cpu")
-    facts = {
-        "residual": row.residual,
-        "activation": row.activation,
-        "pooling": row.pooling,
-        row.product: row.product and is_made_here,
-    }
-    return {name for name, holds in facts.items() if holds}
+class _Observer:
+    """Adds two passes that change nothing, and that note the rewrites made at each norm."""
+
+    def __init__(self, card):
+        self.card, self.recognized, self.reached = card, {}, []
+
+    def watching(self):
+        first, *rest = pipeline.PASSES
+        passes = first, self.after_recognition, *rest, self.at_the_end
+        return mock.patch.object(pipeline, "PASSES", passes)
+
+    def after_recognition(self, graph):
+        for norm in (Norm.of(eqn) for eqn in graph.eqns if eqn.primitive is NORM):
+            if isinstance(norm.plan.formula, ModelFormula):
+                is_foreign = graph.rows[norm.traced].foreign
+                self.recognized[norm.traced] = "foreign norm" if is_foreign else "halves joined"
+        return graph
+
+    def at_the_end(self, graph):
+        for eqn, row in graph.rows.items():
+            is_made_here = row.only_on in (None, "gpu" if self.card else "cpu")
+            facts = {
+                self.recognized.get(eqn): eqn in self.recognized,
+                "residual": row.residual,
+                "activation": row.activation,
+                "pooling": row.pooling,
+                row.product: row.product and is_made_here,
+            }
+            self.reached.append({name for name, holds in facts.items() if holds})
+        return graph
 
 
 class Trial:
     """Runs one program: fused, plain, and plain with every array in float64."""
 
     def __init__(self, program):
-        self.program, self.rows = program, []
+        self.program = program
         x = _input(program)
         weights, self.constants = _weights(program, x)
         self.names, self.arrays = list(weights), [*weights.values(), x]
@@ -173,15 +198,6 @@ class Trial:
 
         return jax.jit(run, **options)
 
-    def explaining_fuse(self, function):
-        fused = jbn.fuse(function)
-
-        def call(*args):
-            self.rows += fused.explain(*args)
-            return fused(*args)
-
-        return call
-
     def in_float64(self):
         """Yields the results for the program's arrays, and then for nudged ones."""
         function = self.jitted(cast=lambda value, _: value, compiler_options=_UNOPTIMIZED)
@@ -193,7 +209,7 @@ class Trial:
 
     def plain(self):
         """Yields the results in the program's own dtype, and then for nudged arrays."""
-        function = self.jitted(compiler_options=_UNOPTIMIZED)
+        function = self.jitted()
         given = [*self.arrays, *self.constants.values()]
         for arrays in itertools.chain([given], comparison.nudged(given, self.rounding())):
             yield function(*self.split(arrays))
@@ -228,15 +244,26 @@ def run(program):
 def _compare(trial):
     program, arguments = trial.program, (trial.placed(trial.arrays), {})
     exact = trial.in_float64()
-    reference = next(exact)
-    traced = trial.jitted(fuse=trial.explaining_fuse).trace(*arguments)
+    try:
+        reference = next(exact)
+    except Exception as error:
+        # JAX cannot map a convolution over a batch that an Explicit axis splits.
+        hypothesis.assume(type(error).__name__ != "ShardingTypeError")
+        raise
+    observer = _Observer(program.card)
+    with observer.watching():
+        traced = trial.jitted(fuse=jbn.fuse).trace(*arguments)
     results = traced.lower().compile()(*arguments)
     rounded_runs = itertools.chain(itertools.islice(exact, 2), trial.plain())
     report = comparison.compare(results, reference, rounded_runs)
+    if report.misses:
+        # The plain function may overflow too, or lose the gradient of a `max` to XLA's rounding.
+        hypothesis.assume(all(jnp.isfinite(v).all() for v in next(trial.plain()).values()))
     assert not report.misses, report
 
-    reached = [_rewrites_of(row, program.card) for row in trial.rows]
+    if all(u.norm in norms.LOOK_ALIKES and not u.product for u in program.units):
+        assert not observer.recognized, "Code that only resembles a norm was taken for one."
     anywhere = set()
     if any(eqn.primitive.name == "jbn_convolution" for eqn in equations.walk(traced.jaxpr.eqns)):
         anywhere.add("convolution")
-    return [rewrites | anywhere for rewrites in reached]
+    return [rewrites | anywhere for rewrites in observer.reached]
