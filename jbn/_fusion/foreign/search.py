@@ -1,7 +1,7 @@
 """Collects the equations of one norm, proves that they are one, and joins them."""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -102,7 +102,7 @@ class Search(NamedTuple):
         plan = self._plan(x, last, formula, fixed=not sums)
         if not all(norms.fits(var, plan.dtype) for var in tensors):
             raise Declined("its sums are taken in a wider dtype than its output")
-        atoms, tree = jax.tree.flatten(Inputs(x, vectors, residual=residual))
+        atoms, tree = jax.tree.flatten(Inputs(cast(Any, x), vectors, residual=cast(Any, residual)))
         allowed = last.params.get("input_statistics", True)
         params = {"plan": plan, "tree": tree, "input_statistics": allowed, "traced": last}
         eqn = last.replace(atoms, [y, *statistics], NORM, params)

@@ -56,7 +56,7 @@ def _absorb(graph: Graph, norm: Norm) -> None:
         raise Declined("a folded kernel could leave the range of float16")
     _report_where_it_pays(graph, norm, site, machine)
     if costs.pays(machine, site):
-        operands = Operands(producer.kernel, producer.bias, producer.others)
+        operands = Operands._make([producer.kernel, producer.bias, producer.others])
         arguments = operands, norm.inputs._replace(x=None)
         function = functools.partial(rewrite.rewritten, recipe)
         graph.replace(norm.eqn, calling(function, arguments, norm.eqn.outvars, like=norm.eqn))

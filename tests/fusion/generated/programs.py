@@ -58,6 +58,7 @@ class Program:
     transform: str | None
     fuse_is_outermost: bool
     derivative: str
+    is_optimized: bool
 
 
 def _one_of(*choices):
@@ -173,4 +174,5 @@ def programs(draw, aim):
         transform=draw(_seldom(TRANSFORMS)),
         fuse_is_outermost=draw(st.booleans()),
         derivative=draw(_one_of(derivatives)),
+        is_optimized=draw(st.integers(0, 5)) == 5,
     )

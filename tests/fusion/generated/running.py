@@ -1,6 +1,7 @@
 """Builds the function that a `Program` describes, and compares it with its fused form."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -25,8 +26,13 @@ from tests.fusion.common import TRANSFORMS
 from tests.fusion.generated import layers, norms
 from tests.support import compiling_for, precision_for
 
-# The reference is compiled for its values alone, which is several times as quick.
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+def _unoptimized():
+    """Returns the options with which XLA compiles fastest, in about a sixth of the time."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def _unit(unit, scope, x):
@@ -189,18 +195,18 @@ class Trial:
         specs = [P()] * len(self.names) + [P("data")]
         return jax.device_put(arrays, [NamedSharding(_mesh(self.program), s) for s in specs])
 
-    def jitted(self, cast=_rounding_cast, fuse=lambda function: function, **options):
+    def jitted(self, cast=_rounding_cast, fuse=lambda function: function):
         """Returns the program as a function of the arrays, and then of the constants."""
 
         def run(arrays, constants):
             function = _called(self.program, self.constants | constants, cast, fuse)
             return _results(self.program, function, self.names, *arrays)
 
-        return jax.jit(run, **options)
+        return jax.jit(run, compiler_options=None if self.program.is_optimized else _unoptimized())
 
     def in_float64(self):
         """Yields the results for the program's arrays, and then for nudged ones."""
-        function = self.jitted(cast=lambda value, _: value, compiler_options=_UNOPTIMIZED)
+        function = self.jitted(cast=lambda value, _: value)
         exact = [a.astype(np.float64) for a in (*self.arrays, *self.constants.values())]
         for arrays in itertools.chain([exact], comparison.nudged(exact, self.rounding())):
             with precision_for("float64"):
@@ -256,8 +262,10 @@ def _compare(trial):
     results = traced.lower().compile()(*arguments)
     rounded_runs = itertools.chain(itertools.islice(exact, 2), trial.plain())
     report = comparison.compare(results, reference, rounded_runs)
-    if report.misses:
-        # The plain function may overflow too, or lose the gradient of a `max` to XLA's rounding.
+    if report.misses and not program.is_optimized:
+        # The gradient of a maximum tests equality, which the quick options break in any program.
+        return _compare(Trial(dataclasses.replace(program, is_optimized=True)))
+    if report.misses:  # The plain function may overflow too.
         hypothesis.assume(all(jnp.isfinite(v).all() for v in next(trial.plain()).values()))
     assert not report.misses, report
 
