@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,11 @@ COLLECTIVES = ["all-reduce", "all-gather", "all-to-all", "collective-permute", "
 def compiling_for(card):
     """Enters `jbn.compiling_for(card)`, or does nothing if `card` is None."""
     return jbn.compiling_for(card) if card else contextlib.nullcontext()
+
+
+def one_device():
+    """Makes jbn trace as it does on a machine with one device. The tests have eight."""
+    return mock.patch("jax.device_count", lambda: 1)
 
 
 def thinned(chosen, values):

@@ -74,7 +74,11 @@ def _counted(value: Array, mask: Array | None) -> Array:
 def _summary(form: tuple[Kernel, Layout], x: Array, mask: Array | None, wide: Array) -> Summary:
     kernel, layout = form
     in_parts = functools.partial(_in_parts, kernel, wide.dtype)
-    return worth_keeping(with_known_devices(in_parts, layout, x, mask))
+    summary = with_known_devices(in_parts, layout, x, mask)
+    # `vmap` maps every tangent of a rule, and JAX then needs every result to be mapped too. So the
+    # count is made to depend on `x`, in a way that XLA removes.
+    count = lax.select(summary.var < 0, summary.count, summary.count)
+    return worth_keeping(summary._replace(count=count))
 
 
 def _in_parts(

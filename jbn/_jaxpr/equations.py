@@ -159,7 +159,8 @@ def bind_with(runner: Runner, eqn: JaxprEqn, *arguments: object) -> Sequence[Any
 
     def retraced(value: Any) -> Any:
         if isinstance(value, tuple) and any(isinstance(v, Jaxpr | ClosedJaxpr) for v in value):
-            return tuple(map(retraced, value))
+            # It may be a named tuple, as that of `custom_linear_solve` is.
+            return getattr(type(value), "_make", tuple)(map(retraced, value))
         if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value
         inputs = map(type_of, getattr(value, "jaxpr", value).invars)

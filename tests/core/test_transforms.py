@@ -184,3 +184,16 @@ def test_eight_threads_train_at_once():
         together = list(pool.map(train, range(8)))
     assert support.same_bits(together, [train(seed) for seed in range(8)])
     assert all(state.count.tolist() == [10] * 4 for _, state in together)
+
+
+@pytest.mark.parametrize("card", [None, "h100"])
+@pytest.mark.parametrize("mask", [None, np.arange(6)[:, None] < 4])
+def test_grad_of_vmap_on_a_machine_with_one_device(card, mask):
+    def member(x):
+        return jbn.batch_norm(x, None, None, None, training=True, mask=mask)[0] ** 3
+
+    x = np.random.default_rng(0).normal(size=(2, 6, 4)).astype(np.float32)
+    with support.one_device(), support.compiling_for(card):
+        got = jax.jit(jax.grad(lambda x: jax.vmap(member)(x).sum()))(x)
+        want = jax.jit(jax.vmap(jax.grad(lambda x: member(x).sum())))(x)
+    np.testing.assert_allclose(got, want, atol=1e-5)

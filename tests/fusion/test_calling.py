@@ -118,3 +118,13 @@ def test_the_report_is_a_table():
     text = str(jbn.fuse(lambda p, x: block(p["stem"], x.astype("float32"))).explain({"stem": W}, X))
     assert text.splitlines()[-1].split()[:3] == ["stem", "8x8x8x32", "residual,"]
     assert "only in bfloat16" in text
+
+
+def test_a_norm_in_a_linear_solve():
+    def solved(w, x):
+        def operator(v):
+            return 9 * v + norm(w, v)[0] - norm(w, 0 * v)[0]
+
+        return jax.scipy.sparse.linalg.cg(operator, jnp.tile(x, 8), maxiter=2)[0]
+
+    assert_alike(*(jax.jit(f)(*block_arrays()) for f in (jbn.fuse(solved), solved)))

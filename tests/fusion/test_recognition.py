@@ -141,3 +141,21 @@ def test_a_norm_between_the_sums_and_the_output_of_another():
 
     assert_same(function, SPARSE)
     assert "another norm" in jbn.fuse(function).explain(SPARSE)[-1].reasons[0]
+
+
+def test_a_mean_that_is_subtracted_in_two_parts_keeps_its_precision():
+    def function(x):
+        roughly_centred = x - x.mean(0)
+        centred = roughly_centred - roughly_centred.mean(0)
+        return centred * lax.rsqrt((centred**2).mean(0))
+
+    x = normal(1, 256, 4) + 1e4
+    want = (np.float64(x) - np.float64(x).mean(0)) / np.float64(x).std(0)
+    np.testing.assert_allclose(jax.jit(jbn.fuse(function))(x), want, atol=1e-5)
+
+
+def test_a_norm_with_two_roots_has_one_row():
+    def function(target, x):
+        return jnp.tanh((x - x.mean(0)) * jnp.sqrt(target) / x.std(0))
+
+    assert fused_in(function, vectors(40)["var"], SPARSE) == ["an elementwise function"]

@@ -32,31 +32,33 @@ from jbn._jaxpr.evaluation import Snippet
 class Line(NamedTuple):
     """Stands for the tensor `(x - centre) * gain + shift`, or for its square.
 
-    Until there is a gain, addends go to the centre. `batch` holds the statistics of `x`.
+    The centre is the first vector that is subtracted before any gain. It is kept apart so that the
+    line cancels a large mean where the model does. `batch` holds the statistics of `x`.
     """
 
     batch: Summary | None
-    centre: Array
+    centre: Array | None
     gain: Array | None
     shift: Array
     is_squared: bool = False
 
     def plus(self, vector: Array) -> "Line":
         """Returns the line with a vector added."""
-        if self.gain is None:
-            return self._replace(centre=self.centre - vector)
+        if self.centre is None and self.gain is None:
+            return self._replace(centre=jnp.zeros_like(self.shift) - vector)
         return self._replace(shift=self.shift + vector)
 
     def times(self, vector: Array) -> "Line":
         """Returns the line multiplied by a vector."""
-        if self.gain is None:
-            return self._replace(gain=vector * jnp.ones_like(self.shift))
-        return self._replace(gain=self.gain * vector, shift=self.shift * vector)
-
-    def about(self, anchor: Array) -> AffineCoefficients:
-        """Returns the same line as `(x - anchor) * gain + shift`."""
         gain = jnp.ones_like(self.shift) if self.gain is None else self.gain
-        return AffineCoefficients(anchor, gain, (anchor - self.centre) * gain + self.shift)
+        return self._replace(gain=gain * vector, shift=self.shift * vector)
+
+    def about(self, anchor: Array | None = None) -> AffineCoefficients:
+        """Returns the same line as `(x - anchor) * gain + shift`, by default about its centre."""
+        centre = jnp.zeros_like(self.shift) if self.centre is None else self.centre
+        anchor = lax.stop_gradient(centre) if anchor is None else anchor
+        gain = jnp.ones_like(self.shift) if self.gain is None else self.gain
+        return AffineCoefficients(anchor, gain, (anchor - centre) * gain + self.shift)
 
 
 class Kind(enum.Enum):
@@ -235,11 +237,10 @@ class ModelFormula(NamedTuple):
         """Returns coefficients of this shape, and the values in the norm that the model reads."""
 
         def run(batch: Summary | None, vectors: Sequence[Any]) -> Any:
-            zeros = jnp.zeros(shape, plan.dtype)
-            x = Line(batch=batch, centre=zeros, gain=None, shift=zeros)
+            x = Line(batch=batch, centre=None, gain=None, shift=jnp.zeros(shape, plan.dtype))
             y, *statistics = self.steps(x, *vectors, rule=self._run_step)
             # About the model's own centre, the output is exactly 0 wherever the model's is.
-            return y.about(lax.stop_gradient(y.centre)), statistics
+            return y.about(), statistics
 
         # The norm around the formula runs with these axes made Auto.
         auto = jax.sharding.get_abstract_mesh().auto_axes

@@ -107,6 +107,8 @@ class Search(NamedTuple):
         params = {"plan": plan, "tree": tree, "input_statistics": allowed, "traced": last}
         eqn = last.replace(atoms, [y, *statistics], NORM, params)
         graph.replace(last, eqn)
+        for step in steps[:-1]:  # One may have been declined as a norm of its own.
+            graph.rows.pop(step, None)
         return Norm.of(eqn)
 
     def history(

@@ -114,9 +114,9 @@ def _recognize_foreign(graph: Graph, scaling: JaxprEqn) -> None:
 
 
 def _leave_mapped_norms(graph: Graph) -> set[JaxprEqn]:
-    """Gives a row to each norm of an ensemble under `vmap`, and returns its steps on vectors.
+    """Gives a row to each norm of an ensemble under `vmap`, and returns its steps.
 
-    Those vectors have a row for each member, and must not be taken for a batch.
+    Its vectors have a row for each member, and must not be taken for a batch.
     """
     steps = set()
     for eqn in graph.eqns:
@@ -124,5 +124,5 @@ def _leave_mapped_norms(graph: Graph) -> set[JaxprEqn]:
         if arithmetic:
             reason = "`vmap` gives it statistics for each member, which only jbn's norms can take"
             graph.rows[eqn] = _row(graph, eqn, [], reasons=(reason,), foreign=True)
-            steps.update(arithmetic)
+            steps.update([*arithmetic, eqn])
     return steps

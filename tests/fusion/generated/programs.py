@@ -55,6 +55,7 @@ class Program:
     data: str
     card: str | None
     sharding: str | None
+    sees_one_device: bool
     transform: str | None
     fuse_is_outermost: bool
     derivative: str
@@ -171,6 +172,7 @@ def programs(draw, aim):
         data=draw(_one_of(data[1:] if "look-alike" in aim else data)),
         card=card,
         sharding=sharding,
+        sees_one_device=not sharding and not draw(st.booleans()),
         transform=draw(_seldom(TRANSFORMS)),
         fuse_is_outermost=draw(st.booleans()),
         derivative=draw(_one_of(derivatives)),

@@ -24,7 +24,7 @@ from jbn._jaxpr import equations
 from jbn._kernels import machines
 from tests.fusion.common import TRANSFORMS
 from tests.fusion.generated import layers, norms
-from tests.support import compiling_for, precision_for
+from tests.support import compiling_for, one_device, precision_for
 
 
 def _unoptimized():
@@ -240,6 +240,8 @@ def run(program):
         warnings.simplefilter("ignore", jbn.DegenerateBatchWarning)
         if any(unit.norm == "sums in float64" for unit in program.units):
             stack.enter_context(precision_for("float64"))
+        if program.sees_one_device:
+            stack.enter_context(one_device())
         trial = Trial(program)
         if program.sharding:
             stack.enter_context(jax.set_mesh(_mesh(program)))
