@@ -4,7 +4,7 @@ PYTHON_313 ?= $(shell sh .ci/find-python 3.13)
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 # `make test-all` empties this, and so adds the exhaustive tests to every target.
 THIN = and not exhaustive
-PROGRAMS ?= 3300
+PROGRAMS ?= 3600
 # The tests that face Flax or read jaxprs, which differ between versions.
 FACING_LIBRARIES = $(addprefix tests/,advice nnx linen layers tools stored fusion test_both_apis.py \
 	test_layout.py core/test_normalize.py core/test_forward_mode.py core/test_machines.py \

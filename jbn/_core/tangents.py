@@ -74,7 +74,7 @@ def with_rule(
         wide, kept = leaves[-1].dtype, leaves[:-1] if has_wide else leaves
         known, known_tree = jax.tree.flatten((kept, pullback))
 
-        def push(known: _Arrays, linear: _Arrays) -> list[Array]:
+        def plain_at(known: _Arrays) -> tuple[Callable[..., list[Array]], list[Array]]:
             point = known_tree.unflatten(known)[0]
             point = [*point, point[0].astype(wide)] if has_wide else point
 
@@ -83,13 +83,21 @@ def with_rule(
                 arrays = tree.unflatten([rest[-1] if has_wide else first, *rest])
                 return jax.tree.leaves(function(static, *arrays))
 
-            return jax.jvp(plain, [point[i] for i in moving], list(linear))[1]
+            return plain, [point[i] for i in moving]
+
+        def push(known: _Arrays, linear: _Arrays) -> list[Array]:
+            return jax.jvp(*plain_at(known), list(linear))[1]
+
+        def like_pushed(known: _Arrays, linear: _Arrays) -> list[Array]:
+            return plain_at(known)[0](*linear)
 
         def pull(known: _Arrays, cotangents: _Arrays) -> list[Array]:
             return list(known_tree.unflatten(known)[1](result_tree.unflatten(cotangents)))
 
         types = tuple(jax.typeof(leaf).to_tangent_aval() for leaf in results)
-        linear = _Linear(push, pull, len(known), types)
+        linear = _Linear(
+            push=push, pull=pull, like_pushed=like_pushed, known=len(known), types=types
+        )
         pushed = _TANGENT.bind(*known, *(given[i] for i in moving), linear=linear)
         return result, result_tree.unflatten(pushed)
 
@@ -97,10 +105,15 @@ def with_rule(
 
 
 class _Linear(NamedTuple):
-    """A linear map and its transpose. Both read the first `known` operands as constants."""
+    """Holds a linear map and its transpose. Both read the first `known` operands as constants.
+
+    `like_pushed` gives results of the types that `push` gives. Reverse mode must not trace `push`,
+    which fails if the function holds a `custom_vjp` of the user's.
+    """
 
     push: Callable[[_Arrays, _Arrays], list[Array]]
     pull: Callable[[_Arrays, _Arrays], list[Array]]
+    like_pushed: Callable[[_Arrays, _Arrays], list[Array]]
     known: int
     types: tuple[Any, ...]
 
@@ -125,16 +138,18 @@ def _batched(axis: Any, operands: _Arrays, dims: _Dims, linear: _Linear) -> tupl
         return _TANGENT.bind(*operands, linear=linear), [None] * len(linear.types)
     of_known, of_tangents = list(dims[: linear.known]), list(dims[linear.known :])
 
-    def push(known: _Arrays, tangents: _Arrays) -> list[Array]:
-        return jax.vmap(linear.push, (of_known, of_tangents))(list(known), list(tangents))
+    def for_each(function: Callable[..., Any], known: _Arrays, tangents: _Arrays) -> list[Array]:
+        return jax.vmap(function, (of_known, of_tangents))(list(known), list(tangents))
 
     def pull(known: _Arrays, cotangents: _Arrays) -> list[Array]:
         pulled = jax.vmap(linear.pull, (of_known, 0))(list(known), list(cotangents))
         pairs = zip(pulled, of_tangents, strict=True)
         return [c.sum(0) if dim is None else jnp.moveaxis(c, 0, dim) for c, dim in pairs]
 
-    types = jax.make_jaxpr(push)(operands[: linear.known], operands[linear.known :]).out_avals
-    mapped = _Linear(push, pull, linear.known, tuple(types))
+    push, like_pushed = (functools.partial(for_each, f) for f in (linear.push, linear.like_pushed))
+    results = jax.make_jaxpr(like_pushed)(operands[: linear.known], operands[linear.known :])
+    types = tuple(aval.to_tangent_aval() for aval in results.out_avals)
+    mapped = linear._replace(push=push, pull=pull, like_pushed=like_pushed, types=types)
     return _TANGENT.bind(*operands, linear=mapped), [0] * len(types)
 
 

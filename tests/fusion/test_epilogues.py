@@ -8,7 +8,15 @@ from flax import linen
 from jax import lax
 
 import jbn
-from tests.fusion.common import assert_alike, fused_in, norm, normal, vectors, with_gradients
+from tests.fusion.common import (
+    assert_alike,
+    assert_same,
+    fused_in,
+    norm,
+    normal,
+    vectors,
+    with_gradients,
+)
 from tests.fusion.generated.layers import clipped_gradient
 from tests.support import NAMED, pairwise, thinned
 
@@ -205,3 +213,10 @@ def test_a_norms_own_activation_may_hold_its_shape():
         return linen.max_pool(y, *POOLS[1])
 
     assert fused_in(stem, V, normal(0, 2, 4, 4, 8))[0].endswith("max pooling")
+
+
+def test_an_activation_without_forward_mode_under_grad_of_vmap():
+    def member(x):
+        return clipped_gradient(norm(V, x, True)[0])
+
+    assert_same(member, X, around=jax.vmap)
