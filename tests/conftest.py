@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -19,11 +20,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """`-m gpu` runs on the GPU. All other tests run on 8 CPU devices, even if a GPU is visible."""
     jax.config.update("jax_num_cpu_devices", 8)
+    gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep many more.
     if config.getoption("markexpr").startswith("gpu"):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # For the commands that tests start.
         jax.config.update("jax_platforms", "cpu")
+        if config.getoption("programs"):  # No later run would ask for those programs.
+            return
         # Most of a test's time is compilation, which the workers and later runs can share.
         jax.config.update("jax_compilation_cache_dir", str(TESTS.parent / ".cache/jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -99,7 +99,7 @@ FOLDABLE_PRODUCTS = POINTWISE_PRODUCTS | {
     "3x3": functools.partial(_convolution, size=3),
     "strided 2x2": functools.partial(_convolution, size=2, stride=2),
     "dilated": functools.partial(_convolution, size=2, rhs_dilation=2),
-    "transposed": functools.partial(_convolution, size=2, lhs_dilation=2, padding=(0, 0)),
+    "transposed": functools.partial(_convolution, size=2, lhs_dilation=2, padding=(1, 0)),
     "padded 1x1": functools.partial(_convolution, padding=(1, 0)),
     "grouped": functools.partial(_convolution, size=3, groups=2),
     "depthwise": functools.partial(_convolution, size=3, groups=None),
@@ -219,7 +219,7 @@ def _dropout(scope, x, h):
 def _through_a_ref(scope, x, h):
     ref = jax.new_ref(h - _like(scope, x, h))
     before = ref[...]
-    ref[...] = h
+    ref[...] = h + _like(scope, x, h)
     return before + jnp.tanh(ref[...])
 
 

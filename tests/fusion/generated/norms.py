@@ -5,6 +5,7 @@ statistics to `scope.returned`.
 """
 
 import functools
+import math
 
 import flax.linen as nn
 import jax
@@ -163,7 +164,7 @@ FOREIGN = {
 }
 UNUSUAL = {
     "jbn, mask": functools.partial(_own, has_mask=True),
-    "jbn, ghost batches": lambda s, x, t: _own(s, x, t, ghost_size=max(x.shape[0] // 2, 1)),
+    "jbn, ghost batches": lambda s, x, t: _own(s, x, t, ghost_size=math.gcd(x.shape[0], 4)),
     "jbn, its own silu": functools.partial(_own, activation="silu"),
     "jbn, its own residual": lambda s, x, t: _own(s, x, t, residual=jnp.cos(x)),
     "jbn, autodiff": functools.partial(_own, implementation="autodiff"),

@@ -144,7 +144,7 @@ def programs(draw, aim):
     units = [draw(_units(aim, rank))]
     if {"input statistics", "convolution"} <= set(aim):  # That norm's own product is replaced.
         units.append(draw(_units(["convolution"], rank)))
-    for _ in range(draw(_one_of([0, 0, 0, 1, 1, 2]))):
+    for _ in range(draw(_one_of([0] * 6 + [1, 1, 2]))):
         units.append(draw(_units((), rank)))
 
     sharding = draw(_seldom(["auto", "explicit", "shard_map"]))
@@ -176,5 +176,5 @@ def programs(draw, aim):
         transform=draw(_seldom(TRANSFORMS)),
         fuse_is_outermost=draw(st.booleans()),
         derivative=draw(_one_of(derivatives)),
-        is_optimized=draw(st.integers(0, 5)) == 5,
+        is_optimized=draw(_one_of([False] * 4 + [True] + [False] * 5)),
     )

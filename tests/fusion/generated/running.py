@@ -1,7 +1,6 @@
 """Builds the function that a `Program` describes, and compares it with its fused form."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import warnings
@@ -183,8 +182,8 @@ class _Observer:
 class Trial:
     """Runs one program: fused, plain, and plain with every array in float64."""
 
-    def __init__(self, program):
-        self.program = program
+    def __init__(self, program, optimizes_all):
+        self.program, self.optimizes_all = program, optimizes_all
         x = _input(program)
         weights, self.constants = _weights(program, x)
         self.names, self.arrays = list(weights), [*weights.values(), x]
@@ -202,7 +201,8 @@ class Trial:
             function = _called(self.program, self.constants | constants, cast, fuse)
             return _results(self.program, function, self.names, *arrays)
 
-        return jax.jit(run, compiler_options=None if self.program.is_optimized else _unoptimized())
+        is_optimized = self.optimizes_all or (self.program.is_optimized and fuse is jbn.fuse)
+        return jax.jit(run, compiler_options=None if is_optimized else _unoptimized())
 
     def in_float64(self):
         """Yields the results for the program's arrays, and then for nudged ones."""
@@ -242,7 +242,7 @@ def run(program):
             stack.enter_context(precision_for("float64"))
         if program.sees_one_device:
             stack.enter_context(one_device())
-        trial = Trial(program)
+        trial = Trial(program, optimizes_all=False)
         if program.sharding:
             stack.enter_context(jax.set_mesh(_mesh(program)))
         stack.enter_context(compiling_for(program.card))
@@ -264,9 +264,9 @@ def _compare(trial):
     results = traced.lower().compile()(*arguments)
     rounded_runs = itertools.chain(itertools.islice(exact, 2), trial.plain())
     report = comparison.compare(results, reference, rounded_runs)
-    if report.misses and not program.is_optimized:
+    if report.misses and not trial.optimizes_all:
         # The gradient of a maximum tests equality, which the quick options break in any program.
-        return _compare(Trial(dataclasses.replace(program, is_optimized=True)))
+        return _compare(Trial(program, optimizes_all=True))
     if report.misses:  # The plain function may overflow too.
         hypothesis.assume(all(jnp.isfinite(v).all() for v in next(trial.plain()).values()))
     assert not report.misses, report
