@@ -53,6 +53,7 @@ class Graph:
         self.inputs, self.outputs, self.closed = flat.inputs, flat.outputs, flat.closed
         self.options = options or Options()
         self.rows: dict[JaxprEqn, Row] = {}
+        self._is_sorted = True
         self._places: dict[JaxprEqn, int] = {}
         self._makers: dict[Var, JaxprEqn] = {}
         self._users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
@@ -141,6 +142,10 @@ class Graph:
         for eqn in displaced:
             self._remove(eqn)
         self._add(new, place)
+        is_early = any(self.place(atom) > place for atom in new.invars)
+        is_late = any(self._places[later] < place for later in self._after(new))
+        if is_early or is_late:
+            self._is_sorted = False
         waiting = [atom for eqn in displaced for atom in eqn.invars]
         while waiting:
             maker = self.maker(waiting.pop())
@@ -154,6 +159,8 @@ class Graph:
 
     def sort(self) -> None:
         """Delays each equation that stands before one that it needs, and moves no other."""
+        if self._is_sorted:
+            return
         after = {eqn: self._after(eqn) for eqn in self._places}
         missing = collections.Counter(itertools.chain.from_iterable(after.values()))
         ready = [(place, eqn) for eqn, place in self._places.items() if not missing[eqn]]
@@ -168,6 +175,7 @@ class Graph:
                     heapq.heappush(ready, (self._places[later], later))
         assert len(order) == len(self._places), "A pass made an equation wait for itself."
         self._places = {eqn: place for place, eqn in enumerate(order)}
+        self._is_sorted = True
 
     def is_known(self, *atoms: Atom) -> bool:
         """Whether the values follow from concrete arrays alone, by simple steps."""

@@ -120,10 +120,9 @@ def by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: A
 
 def convolve(form: Form, x: Array, kernel: Array, **settings: Any) -> Array:
     """Computes `conv_general_dilated` with these settings, in this form if lowered for a CPU."""
-    plain = jax.make_jaxpr(functools.partial(lax.conv_general_dilated_p.bind, **settings))(
-        x, kernel
-    )
-    of = _Convolution(tuple(settings.items()), (*plain.in_avals, *plain.out_avals), form)
+    operands = jax.typeof(x), jax.typeof(kernel)
+    result, _ = lax.conv_general_dilated_p.abstract_eval(*operands, **settings)
+    of = _Convolution(tuple(settings.items()), (*operands, result), form)
     return _CONVOLUTION.bind(x, kernel, of=of, wanted=_OUTPUT)
 
 

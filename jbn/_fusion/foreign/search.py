@@ -76,7 +76,8 @@ class Search(NamedTuple):
         arithmetic = self._arithmetic_between(sums, steps, x)
         eqns = graph.in_order([*steps, *arithmetic])
         *inner, y = (var for eqn in eqns for var in eqn.outvars)
-        statistics = [var for var in inner if not set(graph.users(var)) <= set(eqns)]
+        inside = set(eqns)
+        statistics = [var for var in inner if not inside.issuperset(graph.users(var))]
         if self._reads_any(arithmetic, [x, *tensors]):
             raise Declined(_NOT_PLAIN_SUMS)
         if not tensors.isdisjoint(statistics):
