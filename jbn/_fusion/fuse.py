@@ -1,4 +1,4 @@
-"""The public `fuse`."""
+"""Defines the public `fuse`."""
 
 import functools
 from collections.abc import Callable
@@ -93,11 +93,12 @@ def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
     It traces `fn`, and around each batch norm makes these rewrites:
 
     1. The norm takes in what follows it: a sum with an array of its shape, then any elementwise
-       function, then a small max pooling.
+       function.
     2. Fixed statistics are folded into the convolution or matrix product in front. If the weights
        are closed over, that happens while tracing.
     3. In bfloat16 and TF32, batch statistics are taken from the input of a widening 1x1
        convolution or matrix product, so that they can be folded too.
+    4. A small max pooling after the norm keeps one byte for each output, and not its input.
 
     A norm that is not jbn's is found by what it computes. It gets the same rewrites and keeps its
     own arithmetic, so it gains no guard against bad batches. On a CPU, 1x1 and depthwise
@@ -128,7 +129,7 @@ def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
 
 
 def call_fused(call: Callable[[], R], input_statistics: bool, *, strict: bool = True) -> R:
-    """`call()`, rewritten. If not `strict`, it need not call a norm."""
+    """Computes `call()` with its norms rewritten. If not `strict`, it need not call a norm."""
     # An outer `fuse` sees more, so leave the work to it.
     if tracing.value is not None:
         with tracing(input_statistics and tracing.value):

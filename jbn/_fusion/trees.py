@@ -1,4 +1,4 @@
-"""Flattening arguments and results without sorting the keys of their dicts, as JAX would."""
+"""Flattens arguments and results without sorting the keys of their dicts, as JAX would."""
 
 import collections
 import copy
@@ -13,7 +13,7 @@ def _is_dict(node: object) -> bool:
 
 
 class Structure:
-    """The shape of a tree. It holds none of the leaves."""
+    """Holds the shape of a tree, and none of its leaves."""
 
     def __init__(self, tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> None:
         parts, self._outer = jax.tree.flatten(tree, lambda node: _is_dict(node) or is_leaf(node))
@@ -27,7 +27,7 @@ class Structure:
                 leaves.append(part)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
-        """The tree with these leaves."""
+        """Returns the tree with these leaves."""
         each = iter(leaves)
 
         def filled(keys: dict, values: Structure) -> dict:
@@ -39,6 +39,6 @@ class Structure:
 def flatten(
     tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False
 ) -> tuple[list[Any], Structure]:
-    """The leaves, in the order of each dict, and what puts them back."""
+    """Returns the leaves, in the order of each dict, and what puts them back."""
     leaves: list[Any] = []
     return leaves, Structure(tree, is_leaf, leaves)

@@ -26,7 +26,7 @@ _INPUT, _KERNEL, _OUTPUT = range(3)
 
 
 class _Convolution(NamedTuple):
-    """Its settings, the types of its input, kernel and output, and its form for a CPU."""
+    """Holds a convolution's settings, the types of its input, kernel and output, and its form."""
 
     settings: tuple[tuple[str, Any], ...]
     types: tuple[Any, ...]
@@ -59,7 +59,7 @@ class _Convolution(NamedTuple):
 def _windows(
     x: Array, taps: tuple[int, ...], edges: Any, sizes: Any, strides: Any, dilation: Any
 ) -> list[Array]:
-    """For each tap of the kernel, the values that it meets."""
+    """Returns for each tap of the kernel the values that it meets."""
     if any(edge != (0, 0, 0) for edge in edges):
         x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
     found = []
@@ -72,6 +72,7 @@ def _windows(
 
 
 def as_matrix_product(x: Array, kernel: Array, *geometry: Any) -> Array:
+    """Gathers each window into a row, and multiplies the rows by the kernel."""
     rows = jnp.concatenate(_windows(x, kernel.shape[:-2], *geometry), -1)
     matrix = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return matrix.reshape(*rows.shape[:-1], kernel.shape[-1])
@@ -84,7 +85,7 @@ def _weighted(windows: list[Array], taps: Array) -> Array:
 
 
 def _tap_sums(windows: list[Array], dy: Array) -> Array:
-    """One pass along the rows for all taps: twice as fast as a sum for each, and to compile."""
+    """Sums all taps in one pass, which runs and compiles twice as fast as a sum for each."""
     zeros = [dy.dtype.type(0)] * len(windows)
     add = functools.partial(jax.tree.map, operator.add)
     rows = lax.reduce([window * dy for window in windows], zeros, add, [dy.ndim - 2])
@@ -95,13 +96,14 @@ _weighted_with_tap_sums = functools.partial(linear_call, _weighted, _tap_sums)
 
 
 def as_slices(x: Array, kernel: Array, *geometry: Any, weigh: Callable = _weighted) -> Array:
+    """Computes a depthwise convolution as a weighted sum of shifted slices."""
     if (copies := kernel.shape[-1] // x.shape[-1]) > 1:
         x = jnp.repeat(x, copies, -1)
     return weigh(_windows(x, kernel.shape[:-2], *geometry), kernel.reshape(-1, kernel.shape[-1]))
 
 
 def by_pixel(x: Array, kernel: Array, edges: Any, sizes: Any, strides: Any, _: Any) -> Array:
-    """One matrix product for each pixel of the output, over just the taps that meet the map."""
+    """Takes one matrix product for each output pixel, over just the taps that meet the map."""
 
     def overlaps(size: int, taps: int, edge: Any, outputs: int, stride: int) -> list[Any]:
         starts = (i * stride - edge[0] for i in range(outputs))
@@ -127,7 +129,7 @@ def convolve(form: Form, x: Array, kernel: Array, **settings: Any) -> Array:
 
 
 def _compute(first: Array, second: Array, *, of: _Convolution, wanted: int, cpu: bool) -> Array:
-    """The output, or the gradient of the input or the kernel, from the other two of the three."""
+    """Computes the output, or the gradient of the input or the kernel, from the other two."""
     function = functools.partial(of.for_cpu, wanted=wanted) if cpu else of.plain
     if wanted == _OUTPUT:
         return function(first, second)

@@ -127,7 +127,7 @@ def _fingerprint(apply: Function, aval: Any, dtype: np.dtype) -> Hashable | None
 
 @functools.lru_cache(256)
 def _fingerprint_of_relu(aval: Any, dtype: np.dtype, primitive: object) -> Hashable | None:
-    """The primitive is part of the key, because JAX's flags decide how relu is traced."""
+    """Returns relu's fingerprint. `primitive` is in the key, since JAX's flags decide on it."""
     return _fingerprint(_in_its_own_type(jax.nn.relu, aval), aval, dtype)
 
 

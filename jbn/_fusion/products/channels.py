@@ -13,7 +13,7 @@ from jbn._fusion.graph import Graph, is_cast, is_zero
 from jbn._jaxpr.equations import type_of
 
 Sources: TypeAlias = dict[int, int]
-"""An axis for each of those operands, by position."""
+"""Maps the position of each operand that must be multiplied to its axis of channels."""
 
 PRODUCTS = ("conv_general_dilated", "dot_general")
 SAME_LAYOUT = ("convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint")
@@ -28,13 +28,17 @@ def only_rearranges(eqn: JaxprEqn) -> bool:
 
 
 def sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
-    """The answer for that axis of the result, or None if none is known."""
-    if len(eqn.outvars) != 1 or (found := _sources(graph, eqn, axis)) is None:
+    """Returns the operands to scale in place of this axis of the result, or None if none will do.
+
+    For `y = x @ w` and the last axis of `y`, that is `{1: 1}`: the columns of `w`.
+    """
+    found = _sources(graph, eqn, axis) if len(eqn.outvars) == 1 else None
+    if not found:
         return None
     channels = type_of(eqn.outvars[0]).shape[axis]
     shapes = {i: type_of(eqn.invars[i]).shape for i in found}
     fit = all(a < len(shapes[i]) and shapes[i][a] == channels for i, a in found.items())
-    return found if fit and found else None
+    return found if fit else None
 
 
 def _kept(rank: int, dropped: Any) -> list[int]:
@@ -68,14 +72,15 @@ def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> Sources | None:
         case "concatenate" if axis != params["dimension"]:
             return {i: axis for i in operands}
         case "stack" if axis != params["axis"]:
-            return dict.fromkeys(operands, axis - int(axis > params["axis"]))
+            return dict.fromkeys(operands, axis - 1 if axis > params["axis"] else axis)
         case "add" | "sub":
             return {i: axis for i in operands if not is_zero(eqn.invars[i])}
         case "mul":
             # Either will do. The one that may lead to a product is large, and no constant.
             first, second = eqn.invars
             is_small = before != type_of(eqn.outvars[0]).shape
-            return {int(is_small or (graph.is_known(first) and not graph.is_known(second))): axis}
+            is_constant = graph.is_known(first) and not graph.is_known(second)
+            return {1: axis} if is_small or is_constant else {0: axis}
         case "gather":
             return _of_gather(params, len(before), axis)
         case "conv_general_dilated" if axis == params["dimension_numbers"].out_spec[1]:

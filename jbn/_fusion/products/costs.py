@@ -1,4 +1,4 @@
-"""Whether a rewrite pays: the bytes that it saves, against the arithmetic and launches it adds."""
+"""Weighs the bytes that a rewrite saves against the arithmetic and the launches that it adds."""
 
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ def _folding_pays(machine: Machine, site: Site) -> bool:
     if not isinstance(site.output.size, int) or _bytes(site.kernel) <= _STAYS_IN_CACHE:
         return True
     # The backward pass no longer reads the product, and the forward pass may not write it.
-    saved = 1 + 2 * site.is_one_call(machine)
+    saved = 3 if site.is_one_call(machine) else 1
     # Where the kernel is cast anyway, scaling it joins that pass, and only its gradient costs more.
     added = 1 if site.kernel.dtype != site.output.dtype and machine.is_gpu else 5
     return saved * _bytes(site.output) > added * _bytes(site.kernel)
@@ -74,11 +74,11 @@ def _input_statistics_pay(machine: Machine, site: Site) -> bool:
     # A GPU's matrix product in half precision adds nothing to its result, as a convolution does.
     is_bare = machine.is_gpu and site.is_narrow and site.example_rows is None
     # Passes over the output: the sums, and what the backward pass no longer reads and writes.
-    passes = 4 + site.has_residual
+    passes = 5 if site.has_residual else 4
     if site.is_one_call(machine) and not is_bare:
         passes += 2
     if site.activation is None:
-        passes += 2 - site.has_residual
+        passes += 1 if site.has_residual else 2
     elif site.activation == RELU and machine.is_gpu:
         passes -= 1  # Its gates are read from the output.
     # Passes over the input: two to centre it, one for its covariance, and six for the gradient,

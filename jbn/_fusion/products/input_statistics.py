@@ -1,4 +1,4 @@
-"""A norm's batch statistics, taken from the input of the matrix product in front of it.
+"""Takes a norm's batch statistics from the input of the matrix product in front of it.
 
 For `y = x W`, let `m` be the mean of `x` and `S` its covariance. The mean of `y` is `m W`, and its
 variance is the diagonal of `Wᵀ S W`. So the norm can be folded into `W` before `y` exists.
@@ -38,7 +38,7 @@ _TF32_BITS = 10
 
 
 class _Form(NamedTuple):
-    """The static facts. `x` has its channels last, and `dtype` is that of the arithmetic."""
+    """Holds the static facts. `x` has its channels last, and `dtype` is that of the arithmetic."""
 
     kernel: Kernel
     layout: Layout
@@ -250,7 +250,7 @@ _moments_with_rule = with_rule(_moments, _moments_forward, _moments_backward)
 
 
 def _product(form: _Form, x: Array, matrix: Array) -> Array:
-    """`x @ matrix` in the dtype of `x`.
+    """Computes `x @ matrix` in the dtype of `x`.
 
     The matrix's gradient is not rounded to that dtype, since the mean's share is still to be
     subtracted from it, and may be nearly all of it.

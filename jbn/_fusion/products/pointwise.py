@@ -17,7 +17,7 @@ NEEDS_ROUNDING = "statistics from a product's input keep their accuracy only in 
 
 
 class Pointwise(NamedTuple):
-    """How to go to channels last before that product, and back after it.
+    """Says how to put the channels last before such a product, and back in place after it.
 
     Attributes:
         order: The axes of its input, with the channels last.
@@ -35,17 +35,17 @@ class Pointwise(NamedTuple):
     rest: Snippet
 
     def rows(self, x: Array) -> Array:
-        """The values that the product reads, with the channels last."""
+        """Returns the values that the product reads, with the channels last."""
         x = x.transpose(self.order)
         return lax.slice(x, (0,) * x.ndim, x.shape, self.strides) if max(self.strides) > 1 else x
 
     def restore(self, y: Array) -> Array:
-        """The result in its own layout."""
+        """Returns the product's result in the layout that the model has for it."""
         return y.transpose(np.argsort(self.result_order).tolist())
 
 
 def find(graph: Graph, producer: Producer) -> tuple[Pointwise, Atom]:
-    """The layout of a plain product, and its input."""
+    """Returns the layout and the input of a plain product, and declines any other."""
     product = producer.products[0]
     place = graph.place(product.outvars[0])
     before = [eqn for eqn in producer.eqns if graph.place(eqn.outvars[0]) < place]

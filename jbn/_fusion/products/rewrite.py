@@ -22,7 +22,7 @@ from jbn._jaxpr.evaluation import Snippet
 
 
 class Recipe(NamedTuple):
-    """The static part of a rewrite. Layers with equal recipes are traced once.
+    """Holds the static part of a rewrite. Layers with equal recipes are traced once.
 
     Attributes:
         linear: From the kernel and the other operands to the norm's input, without the bias.
@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The arrays of a producer. A pointwise one's only other operand is its input."""
+    """Holds the arrays of a producer. A pointwise one's only other operand is its input."""
 
     kernel: Array
     bias: Array | None
@@ -81,8 +81,9 @@ _in_kernel_unless_learning = jax.custom_jvp(_in_kernel, nondiff_argnums=(0,))
 
 @functools.partial(_in_kernel_unless_learning.defjvp, symbolic_zeros=True)
 def _jvp(recipe: Recipe, primals: tuple[Operands, Inputs], tangents: Any) -> Any:
-    """Through a folded kernel, the gain's gradient is a difference that a large mean cancels.
+    """Differentiates the folded norm, or in full float32 the plain one if its gain learns.
 
+    Through a folded kernel, the gain's gradient is a difference that a large mean cancels.
     That is within the rounding of half precision and of TF32, but not of float32. Unlike a
     `custom_vjp`'s, this rule is traced again for each set of moving inputs.
     """

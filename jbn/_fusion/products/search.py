@@ -13,7 +13,7 @@ from jbn._jaxpr.equations import Atom, type_of, variables
 
 
 class Producer(NamedTuple):
-    """The equations from a kernel to a norm's input.
+    """Holds the equations from a kernel to a norm's input.
 
     Scaling the kernel along `axis` scales the input's channels, but for the bias. There may be
     several products, as when a convolution is written as one for each tap.
@@ -34,7 +34,7 @@ class Producer(NamedTuple):
 
     @property
     def others(self) -> list[Var]:
-        """What the equations read beside the kernel, such as the product's input."""
+        """Returns what the equations read beside the kernel, such as the product's input."""
         made = {self.kernel, *self.skipped, *(eqn.outvars[0] for eqn in self.eqns)}
         read = variables(atom for eqn in self.eqns for atom in eqn.invars)
         return [var for var in dict.fromkeys(read) if var not in made]
@@ -46,11 +46,12 @@ class Producer(NamedTuple):
         return any(type_of(var).dtype == jnp.float16 for var in values)
 
 
+_HALF_BITS = 10  # float16 has as many in its mantissa, and bfloat16 fewer.
 _NOT_A_PRODUCT = "its input is not a convolution or matrix product along its feature axis"
 
 
 def find(graph: Graph, x: Atom, axis: int, *, whole_way: bool = False) -> Producer:
-    """The producer of `x`, whose channels are on `axis`. `x` itself may have one use.
+    """Returns the producer of `x`, whose channels are on `axis`. `x` itself may have one use.
 
     The kernel is followed back as far as that saves a rounding, or with `whole_way`, as far as
     possible.
@@ -102,12 +103,17 @@ def check_rounding(graph: Graph, producer: Producer, kernel_dtype: Any) -> None:
 
 
 def is_stored_in_half(graph: Graph, producer: Producer) -> bool:
-    """Mixed precision rounds a float32 kernel anyway. One in half precision is exact as it is."""
+    """Whether the kernel is exact in half precision, so that folding would add a rounding.
+
+    Mixed precision rounds a float32 kernel anyway.
+    """
     kernel: Atom = producer.kernel
-    while _bits(kernel) > 10 and (eqn := graph.maker(kernel)) and channels.only_rearranges(eqn):
-        if not is_float(kernel := eqn.invars[0]):
-            return True
-    return _bits(kernel) <= 10
+    while is_float(kernel) and _bits(kernel) > _HALF_BITS:
+        maker = graph.maker(kernel)
+        if maker is None or not channels.only_rearranges(maker):
+            return False
+        kernel = maker.invars[0]
+    return True
 
 
 def _add(waiting: dict[Var, int], eqn: JaxprEqn, found: channels.Sources) -> None:
@@ -149,7 +155,7 @@ def _one_kernel(
 def _check_scaled_once(
     graph: Graph, taken: dict[int, JaxprEqn], kernel: dict[Var, int], scaled: set[Var]
 ) -> None:
-    """A kernel that is also the other factor, as in `w @ w`, would be scaled twice."""
+    """Declines a kernel that is also the other factor, as in `w @ w`: it would be scaled twice."""
     for eqn in taken.values():
         factors = [a for a in eqn.invars if isinstance(a, Var) and (a in scaled or a in kernel)]
         is_divisor = eqn.primitive.name == "div" and eqn.invars[1] in factors
@@ -158,7 +164,7 @@ def _check_scaled_once(
 
 
 def _split_bias(graph: Graph, eqn: JaxprEqn, axis: int) -> tuple[int, Atom] | None:
-    """For the sum of a tensor and one value per channel: the tensor's position, and the values."""
+    """Returns the position of the tensor and the bias, if the equation adds one to the other."""
     if eqn.primitive.name != "add":
         return None
     shape = type_of(eqn.outvars[0]).shape
