@@ -106,8 +106,8 @@ def fuse(fn: Callable[P, R], *, input_statistics: bool = True) -> Fused[P, R]:
 
     Rewrites 2 and 3 are made only where they pay on the default device, or on the card that
     `compiling_for` names. What cannot be proved safe is left as it is, and the result's `explain`
-    method says why. Outputs, statistics and gradients are those of `fn`, up to rounding. Its `check`
-    method confirms that on the present device. Put it inside `grad` and `jit`.
+    method says why. Outputs, statistics and gradients are those of `fn`, up to rounding, and the
+    result's `check` method confirms that on the present device. Put it inside `grad` and `jit`.
 
     Args:
         fn: A function of pytrees in any framework, such as `model.apply`. It may also take Python
