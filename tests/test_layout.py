@@ -15,7 +15,7 @@ LEVELS = [
     {"_fusion"},
     {"_layer"},
     {"_selection"},
-    {"_calibration"},
+    {"_calibration", "_stages"},
     {"_weights"},
     {"_porting"},
     {"nnx", "linen"},

@@ -43,8 +43,8 @@ SIGNATURES = {
     ),
     "jbn.nnx": {
         "convert": "model, where='*', **options",
-        "freeze": "model, where, *, exclude=None, params=True, stats=True",
-        "unfreeze": "model, where='*', *, exclude=None, params=True, stats=True",
+        "freeze": "model, where, *, exclude=None, params=True, stats=True, optimizer=None",
+        "unfreeze": "model, where='*', *, exclude=None, params=True, stats=True, optimizer=None",
         "revert": "model",
         "frozen_paths": "model",
         "follow": "target, source, step_size",
@@ -65,7 +65,7 @@ SIGNATURES = {
         "accumulate": "variables",
         "commit": "variables",
     }
-    | dict.fromkeys(["BatchNorm", "Diagnosis"]),
+    | dict.fromkeys(["BatchNorm", "Diagnosis", "TrainState"]),
     "jbn.models": dict.fromkeys(
         ["resnet18", "resnet50"],
         "num_classes=1000, *, weights=None, momentum=0.9, dtype=None, recompute=False, rngs",

@@ -23,6 +23,13 @@ def current_trace() -> object:
     return _CORE.get_opaque_trace_state(convention="nnx")
 
 
+def is_under_a_transform() -> bool:
+    """Tells whether the calling code runs under `jit`, `grad` or any other transform."""
+    present = current_trace()
+    with jax.core.eval_context():
+        return present != current_trace()
+
+
 def innermost_trace() -> object:
     """Returns JAX's object for the transform that the calling code is directly under."""
     with _CORE.take_current_trace() as trace:

@@ -65,6 +65,18 @@ def write_raw(variable: nnx.Variable, value: object) -> None:
         variable.raw_value = value
 
 
+def with_refs(tree: Any) -> Any:
+    """Returns a copy of a tree of variables, in which each holds a ref."""
+    api: Any = nnx
+    return api.with_vars(tree, ref=True) if hasattr(api, "with_vars") else api.to_refs(tree)
+
+
+def state_as_seen_by(optimizer: nnx.Optimizer, model: nnx.Pytree, wrt: Any) -> Any:
+    """Returns `nnx.state(model, wrt)`, in the optimizer's graph mode if it was given one."""
+    mode = getattr(optimizer, "graph", None)
+    return nnx.state(model, wrt) if mode is None else nnx.state(model, wrt, graph=mode)
+
+
 def set_metadata(variable: nnx.Variable, name: str, value: object) -> None:
     """Sets one entry of the variable's metadata, or removes it if `value` is None."""
     if value is None:

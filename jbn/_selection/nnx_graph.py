@@ -27,6 +27,11 @@ class Graph:
 
     @classmethod
     def of(cls, model: object, tool: str) -> "Graph":
+        if isinstance(model, nnx.TrainState):
+            raise TypeError(
+                f"`jbn.nnx.{tool}` takes an `nnx.Module`, and got a `TrainState`. Pass "
+                "`nnx.merge(state.graphdef, state.params, ...)`, with the rest of its variables."
+            )
         if not isinstance(model, nnx.Pytree):
             raise TypeError(
                 f"`jbn.nnx.{tool}` takes an `nnx.Module`; got {type(model).__name__}. "
@@ -47,8 +52,8 @@ class Graph:
 
     @property
     def nodes(self) -> list[Any]:
-        """The modules and the variables."""
-        return [*self.modules.values(), *self.variables.values()]
+        """Lists the variables, and the modules and other objects that hold them."""
+        return [visit.node for visit in walk(Visit(self.root))]
 
     @property
     def classes(self) -> dict[str, type]:

@@ -169,6 +169,13 @@ def idle_globs(paths: Iterable[str], where: Where, argument: str = "where") -> l
     return [glob for glob in globs(where, argument) if not is_used(glob.strip("/"))]
 
 
+def is_open_ended(where: Where, paths: Iterable[str]) -> bool:
+    """Tells whether `where` has a predicate, or a wildcard that is no name among `paths`."""
+    is_predicate = callable(where) and not items(where)
+    wild = {glob.strip("/") for glob in globs(where) if _WILDCARD.search(glob)}
+    return is_predicate or bool(wild - _subtrees(paths))
+
+
 def check_globs(paths: Sequence[str], where: Where, argument: str = "where") -> None:
     """Raises `ValueError`, with near misses, for a glob that covers none of `paths`."""
     for glob in idle_globs(paths, where, argument):

@@ -11,10 +11,12 @@ from jbn.linen._convert import convert, freeze
 from jbn.linen._layer import BatchNorm
 from jbn.linen._optimizer import skip_frozen
 from jbn.linen._pooling import accumulate, commit
+from jbn.linen._train_state import TrainState
 
 __all__ = [
     "BatchNorm",
     "Diagnosis",
+    "TrainState",
     "accumulate",
     "commit",
     "convert",

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 from flax import errors
 from flax.core.scope import union_filters
+from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict
 from jax import Array
 
@@ -25,6 +26,7 @@ class LinenAdapter:
     def __init__(
         self, model: nn.Module, variables: Mapping[str, Any], tool: Tool, kwargs: dict[str, Any]
     ) -> None:
+        _check_no_train_state(model, variables, tool)
         self.model, self.given = with_request(model, Request(tool)), variables
         plain: Any = nn.meta.unbox(variables) if isinstance(variables, Mapping) else {}
         self.statistics = statistics_by_path({STATS: plain.get(STATS, {})})
@@ -106,3 +108,16 @@ class LinenAdapter:
         locked = errors.ModifyScopeVariableError, ValueError
         stats = map_norms(opened, self.given.get(STATS, {}))
         return Survey(stats, self.given, run, pools, taps, locked, with_taps)
+
+
+def _check_no_train_state(model: object, variables: object, tool: Tool) -> None:
+    """Raises, and says what to pass, if a train state stands for the model or its variables."""
+    for given in (model, variables):
+        if isinstance(given, TrainState):
+            arguments = "model, {'params': state.params, 'batch_stats': state.batch_stats}"
+            if hasattr(given, "model") and hasattr(given, "variables"):
+                arguments = "state.model, state.variables"
+            raise TypeError(
+                f"`{tool}` takes a model and its variables, and got a `TrainState`. Pass "
+                f"`{arguments}` in their place."
+            )

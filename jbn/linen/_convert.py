@@ -42,8 +42,8 @@ def freeze(
     """Returns a model in which part of `model` is frozen. The variable tree is the same.
 
     Frozen parameters get zero gradients, at no cost under `jit`. Weight decay would still move
-    them, so wrap the optimizer with `skip_frozen`. Gradients pass through frozen layers to whatever
-    trains below. Calls add up; to freeze less, start again from the original model.
+    them, so train with `TrainState`, or wrap the optimizer with `skip_frozen`. Gradients pass
+    through frozen layers to whatever trains below. Calls add up.
 
     Args:
         model: Any linen module. It does not change.

@@ -10,10 +10,15 @@ import jax.numpy as jnp
 import optax
 
 from jbn._selection.leaves import key_names
-from jbn.linen._frozen_params import FrozenParams
+from jbn.linen._frozen_variables import CALL, FrozenVariables
+from jbn.linen._scopes.rules import Path
 
 # Adding +0.0 would turn a parameter of -0.0 into +0.0.
 _NOTHING = -0.0
+
+
+class SkipsFrozen(optax.GradientTransformationExtraArgs):
+    """This class marks a transformation whose frozen parameters are fixed for good."""
 
 
 def skip_frozen(
@@ -28,8 +33,10 @@ def skip_frozen(
     Frozen parameters get no weight decay and have no say in clipping. They get no optimizer state
     either, unless `tx` has a line search. Wrap the whole chain, not one link of it.
 
-    If you froze by globs and optimize the model's own `params` or variables, it needs nothing
-    more. Anything else needs `variables` or `call`.
+    `TrainState` does this for you, and keeps the optimizer right when the freezing changes.
+
+    If you froze by plain paths, with no wildcard and no `exclude`, and optimize the model's own
+    `params` or variables, it needs nothing more. Anything else needs `variables` or `call`.
 
     Args:
         tx: Any optax transformation.
@@ -48,16 +55,31 @@ def skip_frozen(
             "`skip_frozen` takes an optax transformation, then a linen model; got "
             f"{type(tx).__name__} and {type(model).__name__}."
         )
-    frozen, inner = FrozenParams(model, variables, call), optax.with_extra_args_support(tx)
+    frozen = FrozenVariables(model, variables, call, takes_call="`skip_frozen`")
+    if not frozen.has_parameters:
+        raise ValueError(
+            "`skip_frozen` found no frozen parameters in `model`: pass the model that "
+            "`jbn.linen.freeze` returned, with `params` set. If a compact method calls "
+            f"`freeze` on a child, pass {CALL}."
+        )
+    return skipping(tx, frozen.among, frozen.check_sees_all)
+
+
+def skipping(
+    tx: Any, among: Callable[[list[Path]], list[bool]], check: Callable[[], None] = lambda: None
+) -> optax.GradientTransformationExtraArgs:
+    """Returns `tx` without the leaves that `among` marks. Each use of it calls `check` first."""
+    inner = optax.with_extra_args_support(tx)
 
     @functools.cache
     def mask_for(structure: Any) -> _Mask:
         tree = structure.unflatten([0] * structure.num_leaves)
         leaves, boxes = jax.tree.flatten_with_path(tree, is_leaf=nn.meta.is_axis_metadata)
-        found = frozen.among([tuple(key_names(path)) for path, _ in leaves])
+        found = among([tuple(key_names(path)) for path, _ in leaves])
         return _Mask(structure, boxes.unflatten(found))
 
     def init(params: optax.Params) -> optax.OptState:
+        check()
         own = params.fast if isinstance(params, optax.LookaheadParams) else params
         part = mask_for(jax.tree.structure(own)).hide(params)
         is_whole = _keeps_a_gradient(jax.eval_shape(inner.init, part))
@@ -66,6 +88,7 @@ def skip_frozen(
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
+        check()
         mask = mask_for(jax.tree.structure(updates))
         is_whole = _keeps_a_gradient(state)
         for_tx = mask.zero if is_whole else mask.hide
@@ -86,7 +109,7 @@ def skip_frozen(
         )
         return mask.fill(new, nothing), optax.MaskedState(state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return SkipsFrozen(init, update)
 
 
 def _keeps_a_gradient(state: optax.OptState) -> bool:

@@ -18,8 +18,6 @@ from jbn.nnx._layer import BatchNorm, fit_statistics, options_of
 from jbn.nnx._statistics import a_parameter, add_domains, is_frozen, pool_of, state_of, widen
 from jbn.nnx._variables import resolved
 
-_ADDED = {**ADDED_OPTIONS, "frozen_stats": False}
-
 FROM_ONE_DOMAIN = (
     "Build a model without domains, and load it with `jbn.transfer`, whose error shows how to "
     "keep one domain's row. Then `convert` can give it any number."
@@ -141,14 +139,15 @@ def check_convertible(norms: Mapping[str, nnx.BatchNorm]) -> None:
 def adopt(norm: nnx.BatchNorm) -> None:
     """Makes one of Flax's layers jbn's. One that is jbn's already stays as it is."""
     if not isinstance(norm, BatchNorm):
-        for name, value in _ADDED.items():
+        for name, value in ADDED_OPTIONS.items():
             setattr(norm, name, value)
         retype(norm, BatchNorm)
 
 
 def disown(norm: nnx.BatchNorm) -> None:
     """Undoes `adopt`."""
-    for name in vars(norm).keys() & _ADDED.keys():  # A layer from an old pickle lacks some.
+    # A layer from an older pickle lacks some options, and has `frozen_stats`.
+    for name in vars(norm).keys() & {*ADDED_OPTIONS, "frozen_stats"}:
         delattr(norm, name)
     retype(norm, nnx.BatchNorm)
 

@@ -12,6 +12,7 @@ from jbn._selection import leaves, paths
 from jbn._selection.nnx_graph import Graph, all_or_nothing
 from jbn.nnx._rounding import narrowed
 from jbn.nnx._statistics import POOL, is_narrow, widen
+from jbn.nnx._variables import loading
 
 _NO_WEIGHTS = (nnx.RngState, nnx.Intermediate, nnx.Cache, nnx.Perturbation)
 
@@ -61,7 +62,7 @@ def follow(target: nnx.Module, source: nnx.Module, step_size: checks.Scalar) -> 
     narrow = {p: v for p, v in pairs.values() if isinstance(v, nnx.BatchStat) and is_narrow(v)}
     old |= {path: old[path].astype(jnp.float32) for path in narrow}
     moved = jax.tree.map(lambda a, b: _beside(_moved(a, _beside(b, a), step_size), a), old, new)
-    with all_or_nothing(variable for _, variable in pairs.values()):
+    with loading(), all_or_nothing(variable for _, variable in pairs.values()):
         for path, variable in pairs.values():
             if path in narrow:
                 widen(variable)

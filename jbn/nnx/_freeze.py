@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 from flax import nnx
@@ -14,9 +14,13 @@ from jbn._selection import foreign, paths
 from jbn._selection.nnx_graph import Graph, all_or_nothing, reconnected, replace_nodes
 from jbn.nnx._convert import adopt, check_convertible
 from jbn.nnx._layer import BatchNorm
+from jbn.nnx._optimizer import bring_up_to_date, check_optimizer
 from jbn.nnx._retired import is_retired, latest, retire
 from jbn.nnx._statistics import accumulating, is_frozen, pool_of
-from jbn.nnx._variables import Frozen, own_behaviour, resolved, successor
+from jbn.nnx._variables import Frozen, FrozenStat, frozen_type, own_behaviour, resolved, successor
+
+# In these attributes, the layers of older pickles say what is frozen.
+_OLDER_RECORDS = ("frozen_stats", "frozen_params")
 
 
 def freeze(
@@ -26,13 +30,14 @@ def freeze(
     exclude: paths.Where | None = None,
     params: bool | Literal["norms"] = True,
     stats: bool = True,
+    optimizer: nnx.Optimizer | None = None,
 ) -> None:
     """Freezes part of a model, in place. Gradients still pass through it to the layers below.
 
     Frozen parameters become `jbn.nnx.Frozen`, which is not an `nnx.Param`. So **save
-    `nnx.state(model)`**, not `nnx.state(model, nnx.Param)`; **freeze again after loading**; and
-    **build optimizers after freezing**. A view, a split or a cached step that was made earlier
-    raises when it is next used to train: make it again.
+    `nnx.state(model)`**, not `nnx.state(model, nnx.Param)`. A checkpoint does not say what was
+    frozen: to resume, repeat the calls of `freeze` and `unfreeze`, and then load. A view, a split
+    or a cached step that was made earlier raises when it is next used to train: make it again.
 
     Args:
         model: Any NNX module. Its `nnx.BatchNorm` layers are converted where needed.
@@ -45,10 +50,13 @@ def freeze(
             bias of batch norms. `False` leaves parameters as they are.
         stats: `True` makes the batch norms there use their running statistics and keep them, in
             any mode. `False` leaves that as it is.
+        optimizer: The model's optimizer, if it has been built. It is brought up to date, in place:
+            it drops its state for the frozen parameters, and keeps all the rest.
 
     Raises:
-        ValueError: A glob matches nothing, or there is nothing there to freeze.
-        TypeError: Something there cannot be frozen safely. The model is unchanged after either.
+        ValueError: A glob matches nothing, there is nothing there to freeze, or the optimizer
+            would take wrong steps afterwards.
+        TypeError: Something there cannot be frozen safely. Nothing has changed after either.
 
     Examples:
         >>> import jbn
@@ -60,9 +68,10 @@ def freeze(
         ['layers/0/mean', 'layers/0/var']
     """
     check_freeze_options(params, stats)
+    check_optimizer(optimizer)
     graph = Graph.of(model, "freeze")
     if paths.is_empty(where):
-        return
+        return _change(graph, {}, {}, optimizer, frozen=True)
     chosen = graph.select(resolved(graph, where, "where"), resolved(graph, exclude, "exclude"))
     parameters = _parameters(graph, chosen, params)
     norms = _norms(graph, chosen) if stats else {}
@@ -88,7 +97,7 @@ def freeze(
             f"`freeze` cannot stop a layer from updating {paths.listed(unknown)}, which look like "
             "running statistics. If they are constants, name them in `exclude`."
         )
-    _change(graph, parameters, norms, frozen=True)
+    _change(graph, parameters, norms, optimizer, frozen=True)
 
 
 def unfreeze(
@@ -98,69 +107,112 @@ def unfreeze(
     exclude: paths.Where | None = None,
     params: bool | Literal["norms"] = True,
     stats: bool = True,
+    optimizer: nnx.Optimizer | None = None,
 ) -> None:
     """Undoes `freeze`, in place, and takes the same arguments.
 
-    Parameters get their old type back, and norms follow the model's mode again. An optimizer
-    built earlier has no state for these parameters: build a new one. What is not frozen stays as
-    it is.
+    Parameters get their old type back, and norms follow the model's mode again. What is not frozen
+    stays as it is.
+
+    With `optimizer`, these parameters get fresh moments and count their own steps, so Adam's first
+    step is one learning rate. The others keep their state, schedules keep the run's step, and
+    clipping by the global norm covers all that trains.
 
     Raises:
-        ValueError: A glob matches nothing.
+        ValueError: A glob matches nothing, or the optimizer would take wrong steps afterwards.
+            Nothing has changed then.
+
+    Examples:
+        >>> import jbn, optax
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs))
+        >>> optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+        >>> jbn.nnx.freeze(model, "layers/0", optimizer=optimizer)
+        >>> jbn.nnx.unfreeze(model, "layers/0/bias", optimizer=optimizer)
+        >>> list(optimizer.opt_state[0].mu["layers"][0])
+        ['bias']
     """
     check_freeze_options(params, stats)
+    check_optimizer(optimizer)
     graph = Graph.of(model, "unfreeze")
     if paths.is_empty(where):
-        return
+        return _change(graph, {}, {}, optimizer, frozen=False)
     chosen = graph.select(resolved(graph, where, "where"), resolved(graph, exclude, "exclude"))
     parameters = {
         p: v for p, v in _parameters(graph, chosen, params).items() if isinstance(v, Frozen)
     }
     norms = {p: n for p, n in _norms(graph, chosen).items() if stats and is_frozen(n)}
-    _change(graph, parameters, norms, frozen=False)
+    _change(graph, parameters, norms, optimizer, frozen=False)
 
 
 def _change(
-    graph: Graph, parameters: Mapping[str, nnx.Variable], norms: dict[str, Any], frozen: bool
+    graph: Graph,
+    parameters: Mapping[str, nnx.Variable],
+    norms: dict[str, Any],
+    optimizer: nnx.Optimizer | None,
+    frozen: bool,
 ) -> None:
+    """Freezes or unfreezes these parameters and norms, and updates the optimizer, or does none."""
     layers = graph.layers(nnx.BatchNorm).values()
     if any(map(pool_of, layers)) or (norms and accumulating.value and not frozen):
         raise ValueError(
             f"`{'freeze' if frozen else 'unfreeze'}` cannot change a model inside `accumulate`: "
             "call it before the block, or after."
         )
-    changed = {id(v) for v in parameters.values() if isinstance(v, Frozen) != frozen}
-    switched = [norm for norm in norms.values() if is_frozen(norm) != frozen]
-    # Retired variables are in a view, or in a model that was merged with an older state.
-    if not (changed or switched or any(map(is_retired, graph.variables.values()))):
-        return
-    # All are replaced, so that an old step raises before it has written any of them.
     old = {id(variable): variable for variable in graph.variables.values()}
-    new = {
-        k: successor(v, frozen if k in changed else isinstance(v, Frozen)) for k, v in old.items()
-    }
-    # A transform carries a new layer out to the caller's model, but not a new class.
-    adopted = (norm for norm in switched if not isinstance(norm, BatchNorm))
-    traced = [n for n in adopted if any(isinstance(x, Tracer) for x in jax.tree.leaves(n))]
+    types = {key: frozen_type(variable) for key, variable in old.items()}
+    for variable in parameters.values():
+        types[id(variable)] = Frozen if frozen else None
+    # The norms that are frozen already are included for those of older pickles.
+    for norm in filter(is_frozen, layers):
+        types[id(norm.mean)] = types[id(norm.var)] = FrozenStat
+    for norm in norms.values():
+        types[id(norm.mean)] = types[id(norm.var)] = FrozenStat if frozen else None
+    stock = [norm for norm in norms.values() if frozen and not isinstance(norm, BatchNorm)]
+    has_new_types = any(types[key] is not frozen_type(old[key]) for key in old)
+    # Retired variables are in a view, or in a model that was merged with an older state.
+    is_stale = any(map(is_retired, old.values())) or any(map(_is_out_of_date, layers))
+
+    new = {}
     with all_or_nothing(graph.nodes):
-        replace_nodes(graph.root, new)
-        for norm in switched:
-            adopt(norm)
-            cast(BatchNorm, norm).frozen_stats = frozen
-        for norm in layers:
-            _note_frozen_params(norm)
-        reconnected(graph.root, graph.root)
-        replace_nodes(graph.root, {id(norm): copy.copy(norm) for norm in traced})
-    for key, variable in old.items():
-        retire(latest(variable), new[key])
+        if has_new_types or stock or is_stale:
+            # All are replaced, so that an old step raises before it has written any of them.
+            new = {key: successor(variable, types[key]) for key, variable in old.items()}
+            _install(graph, new, stock)
+        if optimizer is not None:
+            bring_up_to_date(optimizer, graph.root)
+    for key, variable in new.items():
+        retire(latest(old[key]), variable)
 
 
-def _note_frozen_params(norm: nnx.BatchNorm) -> None:
-    names = tuple(name for name in ("scale", "bias") if isinstance(getattr(norm, name), Frozen))
-    if names and isinstance(norm, BatchNorm):
-        norm.frozen_params = names
-    elif "frozen_params" in vars(norm):
-        del norm.frozen_params
+def _install(graph: Graph, new: Mapping[int, nnx.Variable], stock: list[nnx.BatchNorm]) -> None:
+    """Puts the new variables in the model, and makes the `stock` norms jbn's."""
+    # A transform carries a new layer out to the caller's model, but not a new class.
+    traced = [n for n in stock if any(isinstance(x, Tracer) for x in jax.tree.leaves(n))]
+    replace_nodes(graph.root, new)
+    for norm in stock:
+        adopt(norm)
+    for norm in graph.layers(BatchNorm).values():
+        for name in vars(norm).keys() & {"frozen_names", *_OLDER_RECORDS}:
+            delattr(norm, name)
+        if _frozen_names(norm):
+            norm.frozen_names = _frozen_names(norm)
+    reconnected(graph.root, graph.root)
+    replace_nodes(graph.root, {id(norm): copy.copy(norm) for norm in traced})
+
+
+def _frozen_names(norm: nnx.BatchNorm) -> tuple[str, ...]:
+    """Names the norm's frozen variables."""
+    names = ("scale", "bias", "mean", "var")
+    return tuple(name for name in names if frozen_type(getattr(norm, name)))
+
+
+def _is_out_of_date(norm: nnx.BatchNorm) -> bool:
+    """Tells whether a merge or an older pickle has left the norm at odds with its variables."""
+    if not isinstance(norm, BatchNorm):
+        return False
+    return norm.frozen_names != _frozen_names(norm) or getattr(norm, "frozen_stats", False)
 
 
 def frozen_paths(model: nnx.Module) -> list[str]:

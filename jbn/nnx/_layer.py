@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ from jbn.nnx._statistics import (
     uses_running_statistics,
     variable_dtypes,
 )
+from jbn.nnx._variables import FrozenStat, frozen_type
 
 _Tree = TypeVar("_Tree")
 _AS_IT_IS: Any = object()
@@ -100,7 +101,8 @@ class BatchNorm(nnx.BatchNorm):
     # Layers in older pickles lack these.
     num_domains = domain = prior = renorm_warmup = None
     debias = False
-    frozen_params: tuple[str, ...] = ()
+    # The variables that were frozen, only to notice if `nnx.merge` brings others.
+    frozen_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -156,7 +158,6 @@ class BatchNorm(nnx.BatchNorm):
         self.track_running_stats = track_running_stats
         self.num_domains, self.domain = num_domains, domain
         self.prior, self.debias, self.renorm_warmup = prior, debias, renorm_warmup
-        self.frozen_stats = False
         check_statistics_options(options_of(self))
         if (channels := a_parameter(self)) is not None:
             write(self.mean, jnp.zeros_like(channels, jnp.float32, shape=(num_features,)))
@@ -164,6 +165,14 @@ class BatchNorm(nnx.BatchNorm):
         fit_statistics(self)
         if num_domains is not None:
             add_domains(self, num_domains)
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            if name in ("mean", "var") and isinstance(found, FrozenStat):
+                found.note_handed_out()
+            return found
 
     def __call__(
         self,
@@ -291,14 +300,15 @@ class BatchNorm(nnx.BatchNorm):
 
 def _check_still_frozen(norm: BatchNorm) -> None:
     """`nnx.merge` takes the types of variables from the state, which may not have been frozen."""
-    if thawed := [
-        name for name in norm.frozen_params if isinstance(getattr(norm, name), nnx.Param)
-    ]:
-        raise TypeError(
-            f"This norm was frozen, but its `{thawed[0]}` is an `nnx.Param` again, so the frozen "
-            "parameters would train. That happens when a frozen model's graphdef is merged with "
-            "an unfrozen state. Call `jbn.nnx.freeze` again, or load the state with `nnx.update`."
-        )
+    for name in norm.frozen_names:
+        variable = getattr(norm, name)
+        if isinstance(variable, nnx.Param | nnx.BatchStat) and frozen_type(variable) is None:
+            raise TypeError(
+                f"This norm was frozen, but its `{name}` is an ordinary variable again, so the "
+                "frozen part would train. That happens when a frozen model's graphdef is merged "
+                "with an unfrozen state. Call `jbn.nnx.freeze` again, or load the state with "
+                "`nnx.update`."
+            )
     if is_retired(norm.mean):
         refuse()
 

@@ -52,7 +52,7 @@ def revert(model: nnx.Module) -> None:
                 f"{label(path)} has `{name}={options[name]!r}`, which Flax's layer lacks. "
                 f"{FROM_ONE_DOMAIN if name == 'num_domains' else advice}"
             )
-    if frozen_paths(model):
+    if frozen_paths(model) or any(norm.frozen_names for norm in norms.values()):
         unfreeze(model)
     with all_or_nothing(graph.modules.values()):
         for norm in norms.values():

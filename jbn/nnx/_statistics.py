@@ -14,6 +14,7 @@ from jbn._compat.nnx_versions import read, read_raw, set_metadata, write, write_
 from jbn._core.state import State
 from jbn._layer.pools import Pool
 from jbn._layer.step import Role, as_state
+from jbn.nnx._variables import FrozenStat
 
 POOL = "pooled"
 """The variable in which a layer keeps its `Pool`, in place of updating its statistics."""
@@ -36,8 +37,9 @@ def role_of(norm: nnx.BatchNorm) -> Role:
 
 
 def is_frozen(norm: nnx.BatchNorm) -> bool:
-    """Whether the layer's statistics are frozen."""
-    return getattr(norm, "frozen_stats", False)
+    """Tells whether the layer's statistics are frozen."""
+    # In an older pickle, the layer says so, and its statistics are plain variables.
+    return isinstance(norm.mean, FrozenStat) or getattr(norm, "frozen_stats", False)
 
 
 def uses_running_statistics(norm: nnx.BatchNorm, use_running_average: bool | None = None) -> bool:

@@ -1,11 +1,15 @@
-"""The `Frozen` variable type."""
+"""This module has the types of frozen variables, which are the one record of what is frozen."""
 
+import contextlib
+import contextvars
 import inspect
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 
+from jbn._compat.jax_versions import current_trace, is_under_a_transform
 from jbn._compat.nnx_versions import (
     ignore_writes,
     read,
@@ -21,14 +25,43 @@ from jbn.nnx._retired import latest, original_class
 A = TypeVar("A")
 
 _ORIGINAL_TYPE = "unfrozen_type"
+_is_loading = contextvars.ContextVar("jbn_is_loading", default=False)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Lets the block write frozen variables, even if an optimizer's `update` has called it."""
+    token = _is_loading.set(True)
+    try:
+        yield
+    finally:
+        _is_loading.reset(token)
 
 
 def _is_called_by_optimizer() -> bool:
-    """Whether the present write comes from an optimizer whose `wrt` may match `Frozen`."""
-    optimizer = updating_optimizer()
-    if optimizer is None:
-        return False
-    return not isinstance(optimizer.wrt, type) or issubclass(Frozen, optimizer.wrt)
+    """Tells whether the present write comes from an optimizer whose `wrt` may match `Frozen`."""
+    optimizer = None if _is_loading.get() else updating_optimizer()
+    return optimizer is not None and _may_match_frozen(optimizer.wrt)
+
+
+def _may_match_frozen(wrt: Any) -> bool:
+    """Tells whether a filter may pass a `Frozen`. One that looks at paths or values always may."""
+    test = nnx.filterlib.to_predicate(wrt)
+    if isinstance(test, nnx.OfType):
+        return issubclass(Frozen, test.type)
+    if isinstance(test, nnx.All):
+        return all(map(_may_match_frozen, test.predicates))
+    if isinstance(test, nnx.Any):
+        return any(map(_may_match_frozen, test.predicates))
+    return test != nnx.Not(Frozen)
+
+
+def _load(variable: nnx.Variable, source: nnx.Variable) -> None:
+    """Loads a frozen variable from a checkpoint's, whose metadata may lack the original type."""
+    original = variable.get_metadata().get(_ORIGINAL_TYPE)
+    nnx.Variable.update_from_state(variable, source)
+    if original is not None:
+        set_metadata(variable, _ORIGINAL_TYPE, original)
 
 
 @ignore_writes(_is_called_by_optimizer)
@@ -48,12 +81,51 @@ class Frozen(nnx.Variable[A]):
         return found
 
     def update_from_state(self, variable_state: nnx.Variable[A]) -> None:
-        # Loading replaces the metadata with the checkpoint's, which may not have been frozen.
-        original = self.get_metadata().get(_ORIGINAL_TYPE)
-        super().update_from_state(variable_state)
-        if original is not None:
-            set_metadata(self, _ORIGINAL_TYPE, original)
+        _load(self, variable_state)
 
+
+class _EqualToBatchStat(type(nnx.BatchStat)):
+    """This metaclass keeps frozen statistics in linen's collection `batch_stats`.
+
+    `nnx.bridge.ToLinen` compares a variable's class with the known ones by `==`, and would
+    otherwise put them in a new collection, which a program may not pass to `apply`.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is nnx.BatchStat
+
+    __hash__ = type.__hash__
+
+
+class FrozenStat(nnx.BatchStat[A], metaclass=_EqualToBatchStat):
+    """This variable is a running mean or variance that `jbn.nnx.freeze` has fixed.
+
+    jbn's layer uses it in any mode, and never writes it. `nnx.merge` can also put it into one of
+    Flax's layers, which assigns to it as a user may. So under a transform, where all training
+    runs, it takes an assignment only after one of jbn's layers has handed it out.
+    """
+
+    __slots__ = ("_handed_out_in",)
+
+    def note_handed_out(self) -> None:
+        """Notes that one of jbn's layers holds this variable under the present transform."""
+        object.__setattr__(self, "_handed_out_in", current_trace())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if is_under_a_transform() and getattr(self, "_handed_out_in", None) != current_trace():
+            raise TypeError(
+                "A frozen statistic is being updated outside jbn's layer. That happens when a "
+                "frozen model's state is merged with a graphdef that has Flax's `BatchNorm`: call "
+                "`jbn.nnx.convert(model)` to keep all of the freezing, or "
+                "`jbn.nnx.unfreeze(model)` to keep none. To load a value, use `nnx.update`."
+            )
+        super().__setitem__(key, value)
+
+    def update_from_state(self, variable_state: nnx.Variable[A]) -> None:
+        _load(self, variable_state)
+
+
+_USUAL_ORIGINAL: dict[type, type] = {Frozen: nnx.Param, FrozenStat: nnx.BatchStat}
 
 AnyParam = nnx.Any(nnx.Param, Frozen)
 """A filter for trainable and frozen parameters alike: `nnx.state(model, AnyParam)`."""
@@ -66,29 +138,37 @@ def own_behaviour(variable: nnx.Variable) -> list[str]:
     return [
         name
         for cls in original_class(variable).__mro__
-        if cls not in Frozen.__mro__
+        if cls not in (*Frozen.__mro__, *FrozenStat.__mro__)
         for name, member in vars(cls).items()
         if (inspect.isroutine(member) or isinstance(member, property))
         and not name.startswith(spent)
     ]
 
 
-def successor(variable: nnx.Variable, frozen: bool = False) -> nnx.Variable:
-    """A new variable with the same value: a `Frozen`, or else of the type it had before that."""
+def frozen_type(variable: nnx.Variable | None) -> type | None:
+    """Returns `Frozen` or `FrozenStat` if the variable is one, and otherwise None."""
+    return next((cls for cls in _USUAL_ORIGINAL if isinstance(variable, cls)), None)
+
+
+def successor(variable: nnx.Variable, frozen_as: type | None = None) -> nnx.Variable:
+    """Returns a new variable with the same value, of a frozen type or else of its original one."""
     variable = latest(variable)
     metadata, cls = dict(variable.get_metadata()), original_class(variable)
-    cls = metadata.pop(_ORIGINAL_TYPE, nnx.Param) if issubclass(cls, Frozen) else cls
-    if frozen:
-        metadata |= {} if cls is nnx.Param else {_ORIGINAL_TYPE: cls}
+    was_frozen_as = frozen_type(variable)
+    if was_frozen_as is not None:
+        cls = metadata.pop(_ORIGINAL_TYPE, _USUAL_ORIGINAL[was_frozen_as])
+    if frozen_as is not None and cls is not _USUAL_ORIGINAL[frozen_as]:
+        metadata[_ORIGINAL_TYPE] = cls
     value = read_raw(variable)
     value = jax.new_ref(value[...]) if isinstance(value, jax.Ref) else value
-    return (Frozen if frozen else cls).from_metadata(value, metadata)
+    new_class: Any = frozen_as or cls
+    return new_class.from_metadata(value, metadata)
 
 
 def resolved(graph: Graph, where: Any, argument: str) -> Any:
     """`where` without Flax's filters. They see a frozen variable with its former type too."""
 
     def forms(variable: nnx.Variable) -> list[nnx.Variable]:
-        return [variable, *([successor(variable)] if isinstance(variable, Frozen) else [])]
+        return [variable, *([successor(variable)] if frozen_type(variable) else [])]
 
     return graph.without_filters(where, argument, forms)

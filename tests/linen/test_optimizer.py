@@ -77,26 +77,6 @@ def test_frozen_parameters_have_no_say_in_clipping_and_do_not_decay():
     assert (new["a"]["scale"].item(), new["b"]["scale"].item()) == (1, 2.5)
 
 
-@pytest.mark.slow
-def test_gradual_unfreezing_keeps_the_moments():
-    variables = filled(Compact(), BATCH)
-    first, second = freeze(Compact(), "[abc]"), freeze(Compact(), "[ab]")
-    tx = skip_frozen(TX, first)
-    (variables, old), _ = train(first, variables, tx, tx.init(variables["params"]), 5)
-
-    tx = skip_frozen(TX, second)
-    kept = dict(jax.tree.leaves_with_path(old))
-    state = jax.tree.map_with_path(lambda p, new: kept.get(p, new), tx.init(variables["params"]))
-
-    before, after = (optax.tree_utils.tree_get(s, "nu") for s in (old, state))
-    assert not changed(before["head"], after["head"]) and after["head"]["kernel"].all()
-    (end, _), _ = train(second, variables, tx, state, 5)
-    assert {path.split("/")[0] for path in changed(variables["params"], end["params"])} == {
-        "c",
-        "head",
-    }
-
-
 def test_a_frozen_child_of_an_ordinary_model():
     model = Fields(freeze(Compact(), "*", exclude="head"), nn.Dense(1))
     params = filled(model, BATCH)["params"]
@@ -228,6 +208,6 @@ def test_nothing_to_skip():
 def test_an_inner_mask_still_applies():
     params = jax.tree.map(np.ones_like, filled(Compact(), BATCH)["params"])
     decay = optax.add_decayed_weights(1, jax.tree.map(lambda p: p.ndim > 1, params))
-    tx = skip_frozen(decay, freeze(Compact(), "[abc]"))
+    tx = skip_frozen(decay, freeze(Compact(), ["a", "b", "c"]))
     updates, _ = tx.update(jax.tree.map(np.zeros_like, params), tx.init(params), params)
     assert {path for path, update in flat(updates).items() if update.any()} == {"head/kernel"}

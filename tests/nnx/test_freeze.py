@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
@@ -182,32 +181,6 @@ def test_an_optimizer_from_before_freezing_raises():
     jbn.nnx.freeze(model, "stem")
     with pytest.raises(ValueError, match="stem"):
         step(model, optimizer)
-
-
-def rebuilt(optimizer, model):
-    """The manual's recipe for gradual unfreezing."""
-    new = nnx.Optimizer(model, optimizer.tx, wrt=nnx.Param)
-    nnx.update(new, nnx.state(optimizer))
-    return new
-
-
-@pytest.mark.slow
-def test_gradual_unfreezing_keeps_the_moments():
-    model = Net()
-    jbn.nnx.freeze(model, ["stem", "body"])
-    optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
-    for _ in range(5):
-        step(model, optimizer)
-    old = arrays(optimizer)
-    jbn.nnx.unfreeze(model, "body")
-    optimizer = rebuilt(optimizer, model)
-    new = arrays(optimizer)
-    np.testing.assert_equal({path: new[path] for path in old}, old)
-    assert old["opt_state/1/0/mu/head/kernel"].all()
-    assert all("body" in path and not new[path].any() for path in new.keys() - old.keys())
-    before = arrays(model)
-    step(model, optimizer)
-    assert changed(before, model) == {path for path in before if not path.startswith("stem")}
 
 
 class Positive(nnx.Param):

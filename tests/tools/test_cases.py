@@ -128,7 +128,7 @@ def test_an_interrupt_while_changing_is_undone(monkeypatch):
     before, setattr_ = snapshot(model), jbn.nnx.BatchNorm.__setattr__
 
     def failing(self, name, value):
-        if name in ("frozen_stats", "debias") and next(calls) % 2:
+        if name in ("frozen_names", "debias") and next(calls) % 2:
             raise KeyboardInterrupt
         setattr_(self, name, value)
 

@@ -18,6 +18,7 @@ from flax.traverse_util import flatten_dict
 
 from jbn._selection import paths
 from jbn.linen._scopes import rules as _rules
+from jbn.linen._scopes.children import note_frozen_child
 from jbn.linen._scopes.holding import stop_gradients
 from jbn.linen._scopes.intercept import enrol, held_modules, intercepting, modules_in
 from jbn.linen._scopes.rules import STATS, Binding, Path, Recording, Request, Rule, original
@@ -51,32 +52,51 @@ def with_request(model: Model, request: Request) -> Model:
     if model.scope is None:
         fields = _fields(model)
         if request.tool in ("convert", "freeze"):
-            fields = _with_shares(fields, carried(cls)[-1][0], (), {})
+            rule = carried(cls)[-1][0]
+            # Each module in the fields gets its share of the rule, for when it is used by itself.
+            fields = _with_rules(fields, lambda rules, at: (*rules, (rule, at)), (), {})
         return cls(**fields, parent=model.parent)
     # A child that its parent has just made keeps its scope, and so its name.
     _check_owns_fields(model, carried(cls)[-1][0])
+    if request.params:
+        note_frozen_child(model)
     return cls(**_fields(model), parent=model.scope)
 
 
-def _with_shares(value: Any, rule: Rule, path: Path, done: dict[int, Any], key: str = "") -> Any:
-    """Gives each module in the fields its share of the rule, for when it is used by itself."""
+def without_freezing(model: Model) -> Model:
+    """Returns an unbound model without the rules of `freeze`, in itself and in its fields."""
+
+    def others(rules: Carried, _: Path) -> Carried:
+        return tuple((rule, prefix) for rule, prefix in rules if rule.request.tool != "freeze")
+
+    return _with_rules(model, others, (), {})
+
+
+def _with_rules(
+    value: Any,
+    change: Callable[[Carried, Path], Carried],
+    path: Path,
+    done: dict[int, Any],
+    key: str = "",
+) -> Any:
+    """Gives each unbound module in `value` the rules that `change` returns for its own and path."""
     if isinstance(value, nn.Module) and value.scope is None:
         if id(value) not in done:
             at = (*path, (flax.config.flax_preserve_adopted_names and value.name) or key)
+            rules, base = change(carried(type(value)), at), original(type(value))
             # This copy keeps the identity by which linen knows a shared module.
-            twin = done[id(value)] = object.__new__(
-                _subclass(original(type(value)), (*carried(type(value)), (rule, at)))
-            )
-            vars(twin).update(vars(value) | _with_shares(_fields(value), rule, at, done))
+            twin = done[id(value)] = object.__new__(_subclass(base, rules) if rules else base)
+            vars(twin).update(vars(value) | _with_rules(_fields(value), change, at, done))
         return done[id(value)]
     if not any(modules_in(value)) or isinstance(value, nn.Module):
         return value
     names = (lambda k: f"{key}_{k}") if key else str
     if isinstance(value, Mapping):
-        items = {k: _with_shares(v, rule, path, done, names(k)) for k, v in value.items()}
+        items = {k: _with_rules(v, change, path, done, names(k)) for k, v in value.items()}
         return FrozenDict(items) if isinstance(value, FrozenDict) else items
     if type(value) in (list, tuple):
-        return type(value)(_with_shares(v, rule, path, done, names(i)) for i, v in enumerate(value))
+        changed = (_with_rules(v, change, path, done, names(i)) for i, v in enumerate(value))
+        return type(value)(changed)
     return value
 
 
@@ -210,7 +230,7 @@ def _checking_run(
 def _check_rules(module: nn.Module, variables: Mapping[str, Any], run: Recording | None) -> None:
     """Raises if a glob or a type matches nothing, or a tool has nothing to do."""
     for rule in _own_rules(module):
-        _check_globs(rule, variables)
+        check_globs(rule, variables)
         if run is not None and rule.selects.types:
             classes = set().union(*run.classes.values())
             paths.check_types(classes, rule.request.where, "where")
@@ -239,7 +259,9 @@ def _start(module: nn.Module, scope: Scope, born_bound: bool) -> None:
     enrol(scope, added)
     if not module.is_initializing() and any(scope.variables().values()):
         for rule in (rule for rule in own if rule not in in_force):
-            _check_globs(rule, scope.variables())
+            check_globs(rule, scope.variables())
+    if isinstance(module.parent, nn.Module) and any(rule.request.params for rule, _ in new):
+        note_frozen_child(module)
     _rules.note_class(module)
     stop_gradients(scope)
     _hand_down(module)
@@ -283,7 +305,8 @@ def _check_owns_fields(module: nn.Module, rule: Rule) -> None:
             )
 
 
-def _check_globs(rule: Rule, variables: Mapping[str, Any]) -> None:
+def check_globs(rule: Rule, variables: Mapping[str, Any]) -> None:
+    """Raises if one of the rule's globs matches none of the variables, or it selects nothing."""
     where, exclude = rule.request.where, rule.request.exclude
     if rule.selects.types:
         paths.check_globs(_paths(variables), where)

@@ -1,0 +1,64 @@
+"""This module brings an `nnx.Optimizer` up to date with what is frozen in its model."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jbn._compat.nnx_versions import read_raw, state_as_seen_by, with_refs
+from jbn._selection import paths
+from jbn._selection.leaves import Key
+from jbn._stages.change import carry_over, fresh_state, has_same_layout, unstaged
+from jbn._stages.links import by_path, owner_of
+from jbn.nnx._variables import Frozen
+
+
+def check_optimizer(optimizer: object) -> None:
+    """Raises unless the argument is an `nnx.Optimizer` or None."""
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise TypeError(
+            f"`optimizer` is a {type(optimizer).__name__}: expected the `nnx.Optimizer` that "
+            "updates the model, such as `nnx.Optimizer(model, tx, wrt=nnx.Param)`."
+        )
+
+
+def bring_up_to_date(optimizer: nnx.Optimizer, model: nnx.Pytree) -> None:
+    """Fits the optimizer to the parameters that train in `model`, or raises and leaves it."""
+    parameters = by_path(state_as_seen_by(optimizer, model, ...))
+    _check_belongs_to_model(optimizer, parameters)
+    wrt = optimizer.wrt
+    if by_path(state_as_seen_by(optimizer, model, nnx.All(wrt, Frozen))):
+        wrt = nnx.All(wrt, nnx.Not(Frozen))
+    params = _without_refs(state_as_seen_by(optimizer, model, wrt))
+    step, state = _without_refs(read_raw(optimizer.step)), optimizer.opt_state
+
+    def init(params: nnx.State) -> Any:
+        return nnx.Optimizer(params, unstaged(optimizer.tx), wrt=...).opt_state
+
+    fresh = fresh_state(init, params, step)
+    if not has_same_layout(state, fresh):
+        if isinstance(read_raw(optimizer.step), jax.Ref):
+            fresh = with_refs(fresh)
+        tx, state = carry_over(
+            optimizer.tx, state, fresh, params=params, parameters=parameters, step=step
+        )
+        optimizer.tx, optimizer.opt_state = tx, nnx.data(state)
+    optimizer.wrt = wrt
+
+
+def _without_refs(tree: Any) -> Any:
+    """Returns the tree with arrays in place of refs."""
+    return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, tree)
+
+
+def _check_belongs_to_model(optimizer: nnx.Optimizer, parameters: Collection[Key]) -> None:
+    """Raises if the optimizer has moments for a variable that the model lacks."""
+    nodes = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.State))
+    for moments in (node for node in nodes if isinstance(node, nnx.State)):
+        for path in by_path(moments):
+            if owner_of(path, parameters) is None:
+                raise ValueError(
+                    f"`optimizer` has a state for {paths.join(path)!r}, which the model lacks. "
+                    "Pass the very model that the optimizer updates, and select its parts by path."
+                )
