@@ -97,11 +97,13 @@ def run(args: argparse.Namespace) -> int:
 
     globs = [g.strip() for given in args.freeze for g in given.split(",") if g.strip()]
     globs = [] if globs == ["none"] else globs
-    before = training.freeze(model, globs)
+    optimizer = training.optimizer_for(model, args.steps)
+    before = training.freeze(model, globs, optimizer)
     print(f"frozen: {', '.join(globs) or 'nothing'}")
     print(f"images: {len(train.labels)} to train on, {len(held_out.labels)} held out", flush=True)
 
-    training.fit(model, digits.batches(train, args.batch_size, args.seed), args.steps, devices)
+    batches = digits.batches(train, args.batch_size, args.seed)
+    training.fit(model, optimizer, batches, args.steps, devices)
     if changed := training.changed_since(model, before):
         print(f"frozen arrays CHANGED: {', '.join(changed)}")
         return 1

@@ -39,11 +39,13 @@ def _arrays(model: ResNet) -> dict[str, Array]:
     return {path: v[...] for path, v in Graph.of(model, "freeze").variables.items()}
 
 
-def freeze(model: ResNet, globs: Sequence[str]) -> dict[str, bytes]:
-    """Freezes those paths, and returns the bytes of every array under them."""
+def freeze(
+    model: ResNet, globs: Sequence[str], optimizer: nnx.Optimizer | None = None
+) -> dict[str, bytes]:
+    """Freezes those paths in the model and its optimizer, and returns their arrays' bytes."""
     if not globs:
         return {}
-    freeze_paths(model, list(globs))
+    freeze_paths(model, list(globs), optimizer=optimizer)
     if not jax.tree.leaves(nnx.state(model, nnx.Param)):
         raise ValueError(f"--freeze {' '.join(globs)} leaves nothing to train: leave out `fc`.")
     arrays = _arrays(model)
@@ -79,12 +81,15 @@ def train_step(model: ResNet, optimizer: nnx.Optimizer, batch: digits.Images) ->
 
 
 def fit(
-    model: ResNet, batches: Iterator[digits.Images], steps: int, devices: Sequence[Any]
+    model: ResNet,
+    optimizer: nnx.Optimizer,
+    batches: Iterator[digits.Images],
+    steps: int,
+    devices: Sequence[Any],
 ) -> None:
     """Trains, with each batch split over the devices."""
     progress = require("tqdm", "The progress bar").trange
     model.train()
-    optimizer = optimizer_for(model, steps)
     graph, state = nnx.split((model, optimizer))
 
     mesh = Mesh(np.array(devices), ("batch",))

@@ -52,9 +52,29 @@ def max_pool_of(
 ) -> Array:
     """`max_pool` of an elementwise `step(*maps, *vectors)`, whose vectors broadcast to it."""
     y = step(*maps, *vectors)
-    if patches.are_in_place():  # jax2onnx reads `reduce_window` as if channels came first.
-        return functools.reduce(lax.max, window.taps(y, -jnp.inf))
+    if patches.are_in_place():
+        return _for_onnx(window, y)
     return lax.reduce_window(y, -jnp.inf, lax.max, *window)
+
+
+def _for_onnx(window: Window, x: Array) -> Array:
+    """Pools in a form that jax2onnx writes as one `MaxPool`, which ONNX Runtime can run.
+
+    The exporter makes every axis a spatial one, and the runtime takes at most three. So the axes
+    that are not pooled, such as the batch and the channels, are merged into one.
+    """
+    settings = list(zip(*window, strict=True))
+    unpooled = (1, 1, (0, 0))
+    pooled = [axis for axis, setting in enumerate(settings) if setting != unpooled]
+    others = [axis for axis in range(x.ndim) if axis not in pooled]
+    if len(pooled) > 2:
+        return functools.reduce(lax.max, window.taps(x, -jnp.inf))
+    order = others + pooled
+    maps = lax.transpose(x, order).reshape(-1, *(x.shape[axis] for axis in pooled))
+    sizes, strides, padding = zip(unpooled, *(settings[axis] for axis in pooled), strict=True)
+    y = lax.reduce_window(maps, -jnp.inf, lax.max, sizes, strides, padding)
+    y = y.reshape(*(x.shape[axis] for axis in others), *y.shape[1:])
+    return lax.transpose(y, [order.index(axis) for axis in range(x.ndim)])
 
 
 @functools.partial(max_pool_of.defjvp, symbolic_zeros=True)

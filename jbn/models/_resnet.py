@@ -108,7 +108,15 @@ def _early(stem: Sequence[Any], blocks: Sequence[Any], x: Array) -> Array:
 
 
 class ResNet(nnx.Module):
-    """What `resnet18` and `resnet50` return. Call it on images of shape (batch, height, width, 3).
+    """This is the model that `resnet18` and `resnet50` return. A call gives the logits.
+
+    It takes floating-point RGB images of shape (batch, height, width, 3), and does not normalize
+    them. The ImageNet weights of timm and torchvision were trained at 224 by 224 on
+    `(pixels / 255 - mean) / std`, with a mean of (0.485, 0.456, 0.406) and a std of
+    (0.229, 0.224, 0.225). Other sizes run too.
+
+    For pooled features in place of logits, replace the head: `model.fc = jax.nn.identity`. A call
+    then gives 512 features for each image, or 2,048 in ResNet-50.
 
     Attributes:
         recompute: Whether the backward pass recomputes each norm's output in place of keeping it.
@@ -214,7 +222,9 @@ def resnet18(
     recompute: bool = False,
     rngs: nnx.Rngs,
 ) -> ResNet:
-    """ResNet-18. Like PyTorch's, its norms store the unbiased variance.
+    """Returns a ResNet-18. Like PyTorch's, its norms store the unbiased variance.
+
+    `ResNet` says what input it expects, and how to get pooled features.
 
     Args:
         num_classes: The width of `fc`. It is initialized afresh if `weights` has another or none.

@@ -34,6 +34,7 @@ from jbn.nnx._retired import is_retired, refuse
 from jbn.nnx._statistics import (
     a_parameter,
     add_domains,
+    is_frozen,
     output_dtype,
     pool_of,
     role_of,
@@ -43,7 +44,7 @@ from jbn.nnx._statistics import (
     uses_running_statistics,
     variable_dtypes,
 )
-from jbn.nnx._variables import FrozenStat, frozen_type
+from jbn.nnx._variables import FrozenStat
 
 _Tree = TypeVar("_Tree")
 _AS_IT_IS: Any = object()
@@ -302,7 +303,7 @@ def _check_still_frozen(norm: BatchNorm) -> None:
     """`nnx.merge` takes the types of variables from the state, which may not have been frozen."""
     for name in norm.frozen_names:
         variable = getattr(norm, name)
-        if isinstance(variable, nnx.Param | nnx.BatchStat) and frozen_type(variable) is None:
+        if isinstance(variable, nnx.Param) or (name == "mean" and not is_frozen(norm)):
             raise TypeError(
                 f"This norm was frozen, but its `{name}` is an ordinary variable again, so the "
                 "frozen part would train. That happens when a frozen model's graphdef is merged "

@@ -14,7 +14,7 @@ from jbn._compat.nnx_versions import read, read_raw, set_metadata, write, write_
 from jbn._core.state import State
 from jbn._layer.pools import Pool
 from jbn._layer.step import Role, as_state
-from jbn.nnx._variables import FrozenStat
+from jbn.nnx._variables import Frozen, FrozenStat
 
 POOL = "pooled"
 """The variable in which a layer keeps its `Pool`, in place of updating its statistics."""
@@ -38,8 +38,13 @@ def role_of(norm: nnx.BatchNorm) -> Role:
 
 def is_frozen(norm: nnx.BatchNorm) -> bool:
     """Tells whether the layer's statistics are frozen."""
-    # In an older pickle, the layer says so, and its statistics are plain variables.
-    return isinstance(norm.mean, FrozenStat) or getattr(norm, "frozen_stats", False)
+    if isinstance(norm.mean, FrozenStat):
+        return True
+    # Older releases stored frozen statistics as plain variables. Their pickled layers say so
+    # themselves, and a pickled state shows it by the frozen parameters that come with it.
+    has_frozen_params = isinstance(norm.scale, Frozen) or isinstance(norm.bias, Frozen)
+    is_older_state = has_frozen_params and "mean" in getattr(norm, "frozen_names", ())
+    return is_older_state or getattr(norm, "frozen_stats", False)
 
 
 def uses_running_statistics(norm: nnx.BatchNorm, use_running_average: bool | None = None) -> bool:

@@ -7,6 +7,8 @@ import pytest
 from flax import nnx
 
 import jbn
+from jbn._core.pooling import Window, max_pool
+from jbn._kernels import table
 from tests.layers.common import normal
 from tests.nnx.common import close, conv, norm, roughen
 
@@ -46,6 +48,7 @@ MODELS = {
     "linen frozen": lambda: in_linen(lambda m: jbn.linen.freeze(m, "*")),
     "linen fused": lambda: in_linen(lambda m: jbn.linen.convert(m, activation="relu"), jbn.fuse),
     "ResNet": resnet,
+    "ResNet folded": lambda: jbn.nnx.folded(resnet(), X),
 }
 
 
@@ -57,10 +60,33 @@ def test_export(name):
     model = MODELS[name]()
     before = model(X)
     jax.clear_caches()
-    batch = len(X) if name == "ResNet" else "B"  # jax2onnx cannot pad with a symbolic batch.
-    exported = jax2onnx.to_onnx(model, [(batch, *X.shape[1:])])
+    exported = jax2onnx.to_onnx(model, [("B", *X.shape[1:])])
     session = onnxruntime.InferenceSession(exported.SerializeToString())
     close(session.run(None, {session.get_inputs()[0].name: X})[0], before, 1e-4)
-    assert name == "ResNet" or len(exported.graph.node) <= 12
+    operators = [node.op_type for node in exported.graph.node]
+    if name.startswith("ResNet"):
+        assert operators.count("MaxPool") == 1 and "Slice" not in operators
+    else:
+        assert len(operators) <= 12
     jax2onnx.to_onnx(model, [X.shape])
     close(jax.jit(lambda x: model(x))(X), before, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "strides", "padding"),
+    [
+        ((1, 3, 2, 1), (1, 2, 1, 1), ((0, 0), (1, 1), (0, 1), (0, 0))),
+        ((1, 1, 2, 2), (1, 1, 2, 1), ((0, 0),) * 4),
+        ((1, 3, 1, 1), (1, 3, 1, 1), ((0, 0), (2, 0), (0, 0), (0, 0))),
+    ],
+)
+def test_any_window_is_one_max_pool(sizes, strides, padding):
+    import jax2onnx
+    import onnxruntime
+
+    kernel, window = table.select(None, X.dtype), Window(sizes, strides, padding)
+    exported = jax2onnx.to_onnx(lambda x: max_pool(kernel, window, x), [("B", *X.shape[1:])])
+    assert [node.op_type for node in exported.graph.node].count("MaxPool") == 1
+    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    want = jax.lax.reduce_window(X, -np.inf, jax.lax.max, *window)
+    close(session.run(None, {session.get_inputs()[0].name: X})[0], want, 0)

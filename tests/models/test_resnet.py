@@ -64,6 +64,13 @@ def test_weights_load_in_eval_mode_and_another_width_gets_a_fresh_head(file, ten
         assert model.bn1.use_running_average
 
 
+def test_without_its_head_it_gives_pooled_features():
+    for make, width in ((jbn.models.resnet18, 512), (jbn.models.resnet50, 2048)):
+        model = abstract(make)
+        model.fc = jax.nn.identity
+        assert nnx.eval_shape(lambda model: model(IMAGES), model).shape == (4, width)
+
+
 @pytest.mark.parametrize("lost", ["fc.bias", "layer3.0.conv1."])
 def test_incomplete_weights_are_refused(tensors, tmp_path, lost):
     save_file(

@@ -93,6 +93,33 @@ def test_the_state_of_skip_frozen(folder, name):
         chex.assert_trees_all_close(tx.update(params, state, params)[0], want, rtol=1e-5)
 
 
+@since_fc45e2e
+@pytest.mark.parametrize("name", ["globs", "norms"])
+def test_a_train_state_goes_on_from_the_state_of_skip_frozen(folder, name):
+    variables, want = unpickle(folder, "linen_plain")[1], unpickle(folder, "optimizer")[1][name]
+    stored = serialization.msgpack_restore((folder / "optimizer.msgpack").read_bytes())[name]
+    state = jbn.linen.TrainState.create(model=LinenNet(), variables=variables, tx=optax.adamw(0.1))
+    state = state.freeze(**FREEZES[name])
+    state = state.replace(opt_state=serialization.from_state_dict(state.opt_state, stored))
+    got = jax.jit(lambda state: state.apply_gradients(grads=state.params).params)(state)
+    chex.assert_trees_all_close(got, optax.apply_updates(state.params, want), rtol=0, atol=1e-6)
+
+
+def test_the_state_of_an_unpickled_model_merges_with_a_frozen_graphdef(folder):
+    model = NnxNet()
+    jbn.nnx.freeze(model, ["stem", "first"])
+    merged = nnx.merge(nnx.graphdef(model), nnx.state(unpickle(folder, "nnx_frozen")))
+    assert_same_step(folder, "nnx_frozen", merged)
+
+
+def test_an_unpickled_model_stays_frozen_when_more_is_frozen(folder):
+    model = unpickle(folder, "nnx_frozen")
+    before = jbn.nnx.frozen_paths(model)
+    jbn.nnx.freeze(model, "body/bias")
+    merged = nnx.merge(nnx.graphdef(NnxNet()), nnx.state(model))
+    assert jbn.nnx.frozen_paths(model) == jbn.nnx.frozen_paths(merged) == ["body/bias", *before]
+
+
 def test_the_tools_take_an_unpickled_model(folder):
     model = unpickle(folder, "nnx_frozen")
     assert len(jbn.nnx.frozen_paths(model)) == 6
