@@ -23,7 +23,7 @@ def unstaged(tx: Any) -> optax.GradientTransformation:
     return tx.tx if isinstance(tx, Staged) else tx
 
 
-def fresh_state(init: Callable[[Any], Any], params: Any, step: Any) -> optax.OptState:
+def fresh_state(init: Callable[[Any], Any], params: Any, step: Any) -> Any:
     """Returns `init(params)`, stacked and placed as the run's `step` is.
 
     A state that was replicated for `pmap` has a leading axis on every array, also on its step.

@@ -1,7 +1,6 @@
 """This module holds what a `TrainState` has frozen, and derives its model and optimizer from it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -57,8 +56,6 @@ class Freezing:
     @classmethod
     def of(cls, model: nn.Module, variables: Mapping[str, Any], call: Callable | None) -> Self:
         """Reads what is frozen in a model."""
-        if isinstance(model, nn.Module) and model.scope is not None:
-            raise ValueError("`model` is bound to variables: pass the first result of `unbind()`.")
         frozen = FrozenVariables(model, variables, call, _TAKES_CALL)
         frozen.check_sees_all()
         params, others = frozen.paths()
@@ -136,15 +133,14 @@ class Skipping:
     tx: optax.GradientTransformation | Staged
     frozen: frozenset[Path]
 
-    @functools.cached_property
     def _masked(self) -> optax.GradientTransformationExtraArgs:
         """Returns the transformation that does the work."""
         return skipping(self.tx, lambda found: [path in self.frozen for path in found])
 
     def init(self, params: optax.Params) -> optax.OptState:
         """Returns a fresh state, in the layout of `skip_frozen`."""
-        return self._masked.init(params)
+        return self._masked().init(params)
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[optax.Updates, optax.OptState]:
         """Returns the updates and the new state, as any optax transformation does."""
-        return self._masked.update(*args, **kwargs)
+        return self._masked().update(*args, **kwargs)

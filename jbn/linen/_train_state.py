@@ -155,7 +155,8 @@ class TrainState(train_state.TrainState):
         if freezing.params == self._freezing.params:
             return changed
 
-        tx, state = self.tx, self.opt_state
+        tx: Any = self.tx
+        state: Any = self.opt_state
         if isinstance(tx, Skipping):
             tx, state = tx.tx, state.inner_state
         fresh = fresh_state(_without_frozen(unstaged(tx), freezing).init, self.params, self.step)

@@ -1,12 +1,16 @@
 """This module brings an `nnx.Optimizer` up to date with what is frozen in its model."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import NamedSharding
 
+from jbn._compat.jax_versions import is_under_a_transform
 from jbn._compat.nnx_versions import read_raw, state_as_seen_by, with_refs
+from jbn._core.devices import is_committed
 from jbn._selection import paths
 from jbn._selection.leaves import Key
 from jbn._stages.change import carry_over, fresh_state, has_same_layout, unstaged
@@ -36,7 +40,8 @@ def bring_up_to_date(optimizer: nnx.Optimizer, model: nnx.Pytree) -> None:
     def init(params: nnx.State) -> Any:
         return nnx.Optimizer(params, unstaged(optimizer.tx), wrt=...).opt_state
 
-    fresh = fresh_state(init, params, step)
+    with _on_their_mesh(params):
+        fresh = fresh_state(init, params, step)
     if not has_same_layout(state, fresh):
         if isinstance(read_raw(optimizer.step), jax.Ref):
             fresh = with_refs(fresh)
@@ -45,6 +50,17 @@ def bring_up_to_date(optimizer: nnx.Optimizer, model: nnx.Pytree) -> None:
         )
         optimizer.tx, optimizer.opt_state = tx, nnx.data(state)
     optimizer.wrt = wrt
+
+
+def _on_their_mesh(params: nnx.State) -> contextlib.AbstractContextManager:
+    """Enters the mesh of the parameters, without which Flax refuses to make annotated variables."""
+    shardings = [array.sharding for array in jax.tree.leaves(params) if is_committed(array)]
+    meshes: set[Any] = {
+        sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)
+    }
+    if len(meshes) != 1 or is_under_a_transform():
+        return contextlib.nullcontext()
+    return jax.set_mesh(*meshes)
 
 
 def _without_refs(tree: Any) -> Any:

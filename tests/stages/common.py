@@ -10,6 +10,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jbn
+from tests import support
 
 SHAPES = {
     **{f"{part}/fc/kernel": (4, 4) for part in ("stem", "body")},
@@ -175,6 +176,11 @@ class NnxRun:
 
 RUNS = {"linen": LinenRun, "nnx": NnxRun}
 in_both_apis = pytest.mark.parametrize("api", RUNS)
+
+
+def first_in(api):
+    """Marks a costly test to run in this API, and in the other only among the exhaustive tests."""
+    return pytest.mark.parametrize("api", support.thinned([api], RUNS))
 
 
 def descend(run, grads):

@@ -58,9 +58,9 @@ STATISTICS = {path for path in ALL if path.endswith(("mean", "var"))}
     ("where", "options", "selected"),
     [
         ("*", {"exclude": "b"}, ALL - OF_B),
-        ("b", {"params": False}, OF_B & STATISTICS),
+        pytest.param("b", {"params": False}, OF_B & STATISTICS, marks=pytest.mark.exhaustive),
         ("b", {"params": "norms", "stats": False}, (OF_B & NORMS) - STATISTICS),
-        (nn.BatchNorm, {}, NORMS),
+        pytest.param(nn.BatchNorm, {}, NORMS, marks=pytest.mark.exhaustive),
         (lambda path: path.startswith("b/") and path.endswith("var"), {}, OF_B & STATISTICS),
     ],
 )

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jbn
 from tests.advice.common import advice_of, run
-from tests.nnx.common import Net, arrays, changed, normal, snapshot, with_refs
+from tests.nnx.common import Net, arrays, changed, needs_flax_12, normal, snapshot, with_refs
 from tests.stages.common import ADAMW, STAGES, NnxNet, NnxRun, bits, drawn
 
 X = normal((8, 4), mean=1)
@@ -50,6 +50,7 @@ def test_a_call_that_changes_no_parameter_leaves_the_optimizer_alone():
     assert bits(each.tree[1]) == before
 
 
+@pytest.mark.exhaustive
 def test_new_moments_are_refs_if_the_old_ones_are():
     each, want = NnxRun(ADAMW), after_two_stages(NnxRun(ADAMW))
     each.tree = with_refs(each.tree)
@@ -61,6 +62,7 @@ def test_new_moments_are_refs_if_the_old_ones_are():
         np.testing.assert_allclose(got, want[path], rtol=0, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_an_abstract_run_changes_stage_so_that_a_checkpoint_can_fill_it():
     real, abstract = NnxRun(ADAMW), NnxRun(ADAMW)
     abstract.tree = nnx.eval_shape(lambda: NnxRun(ADAMW).tree)
@@ -69,6 +71,18 @@ def test_an_abstract_run_changes_stage_so_that_a_checkpoint_can_fill_it():
             each.change(*call)
     abstract.load(real.checkpoint())
     assert bits(descend(abstract.tree, drawn(0)))[1] == bits(descend(real.tree, drawn(0)))[1]
+
+
+@needs_flax_12
+def test_annotated_parameters_are_unfrozen_outside_their_mesh_too():
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    by_column = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
+    with jax.set_mesh(mesh):
+        model = nnx.Linear(4, 4, kernel_init=by_column, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    jbn.nnx.freeze(model, "kernel", optimizer=optimizer)
+    jbn.nnx.unfreeze(model, "kernel", optimizer=optimizer)
+    assert optimizer.opt_state[0].mu["kernel"][...].sharding.shard_shape((4, 4)) == (4, 2)
 
 
 def test_the_wrong_optimizer_is_refused():

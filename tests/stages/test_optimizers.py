@@ -92,16 +92,16 @@ def _plan(seed):
     return plan
 
 
-def _gradients(stage, wrapper):
-    """Returns the rows that the optimizer is given, and the steps that they should amount to."""
+def _gradients(stage, wrapper, training):
+    """Returns gradients that the wrapper should turn into the plain optimizer's steps."""
     steps = drawn(100 + stage, STEPS)
     if wrapper == "multi":
         noise = drawn(200 + stage, STEPS)
         pairs = {p: np.stack([g + noise[p], g - noise[p]], 1) for p, g in steps.items()}
-        return {p: pair.reshape(-1, *SHAPES[p]) for p, pair in pairs.items()}, steps
-    if wrapper == "finite":
-        return {p: np.insert(g, 1, np.nan, axis=0) for p, g in steps.items()}, steps
-    return steps, steps
+        return {p: pair.reshape(-1, *SHAPES[p]) for p, pair in pairs.items()}
+    if wrapper == "finite" and training:  # With nothing to train, no step is rejected.
+        return {p: np.insert(g, 1, np.nan, axis=0) for p, g in steps.items()}
+    return steps
 
 
 @functools.cache
@@ -139,13 +139,10 @@ def _expected(name, seed):
 CHOSEN = [
     ("linen", "adamw", "multi", 0),
     ("nnx", "adamw", "finite", 0),
-    ("linen", "adafactor", "plain", 0),
-    ("nnx", "muon", "plain", 0),
-    ("nnx", "injected", "plain", 0),
-    ("linen", "labels", "plain", 1),
     ("nnx", "labels", "plain", 1),
 ]
 GRID = [(api, name, "plain", 0) for name in OPTIMIZERS for api in RUNS]
+GRID += [("linen", "labels", "plain", 1)]
 GRID += [(api, "adamw", wrapper, seed) for seed in range(5) for wrapper in WRAPPERS for api in RUNS]
 
 
@@ -161,7 +158,7 @@ def test_each_parameter_steps_as_under_an_optimizer_of_its_own(api, name, wrappe
         )
         for stage, (tool, where, training) in enumerate(_plan(seed)):
             run.change(tool, where)
-            given, _ = _gradients(stage, wrapper)
+            given = _gradients(stage, wrapper, training)
             # The gradients of frozen parameters must have no effect, in clipping either.
             descend(run, {p: g if p in training else g + np.nan for p, g in given.items()})
         return run.arrays()
@@ -231,8 +228,13 @@ REFUSED = {
 }
 
 
-@in_both_apis
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize(
+    ("api", "name"),
+    support.thinned(
+        [("nnx", "clipping after labels"), ("linen", "prodigy"), ("linen", "a counter, apart")],
+        [(api, name) for name in REFUSED for api in RUNS],
+    ),
+)
 def test_a_refusal_gives_the_reason_and_changes_nothing(api, name):
     tx, reason = REFUSED[name]
     run = RUNS[api](tx)
@@ -244,7 +246,7 @@ def test_a_refusal_gives_the_reason_and_changes_nothing(api, name):
     assert bits(run.tree) == before
 
 
-@in_both_apis
+@first_in("nnx")
 def test_after_a_step_freezing_keeps_a_counter_and_refuses_a_sum(api):
     counting, summing = RUNS[api](_own_transformation()), RUNS[api](contrib.dog())
     for run in (counting, summing):

@@ -19,6 +19,7 @@ from tests.stages.common import (
     batch,
     bits,
     drawn,
+    first_in,
     in_both_apis,
     rate,
 )
@@ -99,8 +100,10 @@ def _through_bytes(saved, blank, folder):
     return serialization.from_bytes(blank, serialization.to_bytes(saved))
 
 
-@in_both_apis
-@pytest.mark.parametrize("through", [_through_orbax, _through_bytes])
+@first_in("linen")
+@pytest.mark.parametrize(
+    "through", [_through_orbax, pytest.param(_through_bytes, marks=pytest.mark.exhaustive)]
+)
 def test_a_run_that_is_resumed_after_its_second_stage_continues_exactly(api, through, tmp_path):
     whole, resumed = train(RUNS[api](ADAMW), api, [0, 1]), RUNS[api](ADAMW, seed=1)
     for call in STAGES[:2]:
@@ -142,7 +145,7 @@ def _assert_same_arrays(got, want):
 @pytest.mark.parametrize(
     ("api", "axis_type"),
     support.thinned(
-        [("linen", "Auto"), ("nnx", "Explicit")],
+        [("linen", "Auto")],
         [(api, axis_type) for api in RUNS for axis_type in ("Auto", "Explicit")],
     ),
 )
@@ -168,7 +171,7 @@ def test_on_a_mesh_new_moments_are_sharded_like_their_parameters(api, axis_type)
     _assert_same_arrays(run.arrays(), plain.arrays())
 
 
-@in_both_apis
+@first_in("nnx")
 def test_a_state_that_is_replicated_for_pmap_changes_stage_as_it_is(api):
     """Adafactor's state depends on a parameter's rank, to which the devices' axis must not add."""
     tx = optax.adafactor(rate, min_dim_size_to_factor=2)
@@ -184,7 +187,7 @@ def test_a_state_that_is_replicated_for_pmap_changes_stage_as_it_is(api):
     _assert_same_arrays(second, plain.arrays())
 
 
-@in_both_apis
+@first_in("linen")
 def test_three_stages_cost_no_more_arithmetic_or_memory_than_one(api):
     staged, plain = RUNS[api](ADAMW), RUNS[api](ADAMW)
     for call in [*STAGES[:2], ("unfreeze", "stem")]:
@@ -203,6 +206,7 @@ def test_three_stages_cost_no_more_arithmetic_or_memory_than_one(api):
     assert flops(staged) <= 1.01 * flops(plain)
 
 
+@pytest.mark.exhaustive
 def test_nnx_jit_follows_the_stages_and_may_change_them():
     inside, outside = RUNS["nnx"](ADAMW), RUNS["nnx"](ADAMW)
 
