@@ -22,13 +22,13 @@ WIDTH, BLOCKS, BATCH = 512, 6, 64
 X = jax.random.normal(jax.random.key(0), (BATCH, WIDTH))
 # The layers of each stage. A block is a linear layer, a norm and a relu.
 STAGES = [(12, 13, 15, 16), (6, 7, 9, 10), (0, 1, 3, 4)]
-ADAMW = optax.chain(
-    optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(1e-4, 10_000))
-)
+CLIP = optax.clip_by_global_norm(1.0)
+ADAMW = optax.adamw(optax.cosine_decay_schedule(1e-4, 10_000))
 OPTIMIZERS = {
-    "clipped AdamW": ADAMW,
-    "in apply_if_finite": optax.apply_if_finite(ADAMW, 10),
-    "in MultiSteps": optax.MultiSteps(ADAMW, 2),
+    "clipping and AdamW": optax.chain(CLIP, ADAMW),
+    "both in MultiSteps": optax.MultiSteps(optax.chain(CLIP, ADAMW), 2),
+    "AdamW in apply_if_finite": optax.chain(CLIP, optax.apply_if_finite(ADAMW, 10)),
+    "both in apply_if_finite": optax.apply_if_finite(optax.chain(CLIP, ADAMW), 10),
 }
 Run = tuple[Callable[[Any], Any], Any, Any]  # The step, its argument and the optimizer's state.
 
@@ -99,7 +99,7 @@ def candidate(run: Run) -> Candidate:
 def main() -> None:
     """Prints each figure of the staged step over that of the plain one."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=100, help="timings of each (%(default)s)")
+    parser.add_argument("--turns", type=int, default=300, help="timings of each (%(default)s)")
     turns = parser.parse_args().turns
     for api, build in (("linen", in_linen), ("NNX", in_nnx)):
         for name, tx in OPTIMIZERS.items():

@@ -76,7 +76,7 @@ def test_a_type_of_compact_layer_needs_the_call_that_the_error_names():
     assert moving(state.freeze(nn.Dense)) == NORMS
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_that_is_frozen_already_starts_so_and_can_be_unfrozen():
     inner = jbn.linen.convert(freeze(Compact(), ["a", "b"]), momentum=0.0)
     state = create(freeze(Fields(inner, nn.Dense(1)), "b"))

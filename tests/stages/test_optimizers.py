@@ -22,6 +22,7 @@ from tests.stages.common import (
     bits,
     descend,
     drawn,
+    first_in,
     in_both_apis,
     rate,
 )
