@@ -1,5 +1,6 @@
 """This module puts one small network and its optimizer behind one interface, for both APIs."""
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -134,11 +135,22 @@ class LinenRun:
         self.tree = checkpoint
 
 
+def _skip_if_flax_cannot_mask(tx, params):
+    """Skips the test under Flax 0.11, whose own optimizer fails on moments that a mask hides."""
+    if flax.__version__.startswith("0.11."):
+        nodes = jax.tree.leaves(
+            jax.eval_shape(tx.init, params), is_leaf=lambda node: isinstance(node, optax.MaskedNode)
+        )
+        if any(isinstance(node, optax.MaskedNode) for node in nodes):
+            pytest.skip("`nnx.Optimizer` takes masked moments since Flax 0.12")
+
+
 class NnxRun:
     """This run trains with `nnx.Optimizer`. `tree` is the pair of the model and the optimizer."""
 
     def __init__(self, tx, seed=0, wrt=nnx.Param):
         model = NnxNet(seed)
+        _skip_if_flax_cannot_mask(tx, nnx.state(model, wrt))
         self.tree = model, nnx.Optimizer(model, tx, wrt=wrt)
 
     def change(self, tool, *args, **kwargs):

@@ -13,6 +13,7 @@ from optax import contrib
 
 import jbn
 from tests import support
+from tests.nnx.common import needs_flax_12
 from tests.stages.common import (
     ADAMW,
     RUNS,
@@ -281,6 +282,7 @@ def test_a_mask_that_is_a_tree_works_in_linen_and_is_refused_in_nnx():
     assert jbn.nnx.frozen_paths(run.tree[0]) == []
 
 
+@needs_flax_12
 def test_parameters_may_have_the_names_of_labels_and_hyperparameters():
     class Flat(nnx.Module):
         def __init__(self):
