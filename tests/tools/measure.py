@@ -55,7 +55,7 @@ def steps(blocks):
     frozen = tools.freeze(
         stock, [f"LinenBlock_{i}" for i in range(1, blocks)], exclude=nn.BatchNorm
     )
-    tx, params = tools.skip_frozen(optax.sgd(0.1), frozen), variables["params"]
+    tx, params = tools.skip_frozen(optax.sgd(0.1), frozen, variables=variables), variables["params"]
     yield "linen convert", lambda: tools.convert(stock).apply(variables, X)
     yield "linen freeze", lambda: frozen.apply(variables, X, True, mutable="batch_stats")
     yield "linen skip_frozen", lambda: tx.update(params, tx.init(params), params)
