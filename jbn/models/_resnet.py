@@ -115,8 +115,9 @@ class ResNet(nnx.Module):
     `(pixels / 255 - mean) / std`, with a mean of (0.485, 0.456, 0.406) and a std of
     (0.229, 0.224, 0.225). Other sizes run too.
 
-    For pooled features in place of logits, replace the head: `model.fc = jax.nn.identity`. A call
-    then gives 512 features for each image, or 2,048 in ResNet-50.
+    For pooled features in place of logits, replace the head:
+    `model.fc = nnx.Sequential(jax.nn.identity)`. A call then gives 512 features for each image, or
+    2,048 in ResNet-50.
 
     Attributes:
         recompute: Whether the backward pass recomputes each norm's output in place of keeping it.

@@ -67,7 +67,7 @@ def test_weights_load_in_eval_mode_and_another_width_gets_a_fresh_head(file, ten
 def test_without_its_head_it_gives_pooled_features():
     for make, width in ((jbn.models.resnet18, 512), (jbn.models.resnet50, 2048)):
         model = abstract(make)
-        model.fc = jax.nn.identity
+        model.fc = nnx.Sequential(jax.nn.identity)
         assert nnx.eval_shape(lambda model: model(IMAGES), model).shape == (4, width)
 
 

@@ -61,7 +61,8 @@ def train(animal, x, by_type=False):
         optimizer.update(animal.model, nnx.grad(lambda m: (m(x, True) ** 3).sum())(animal.model))
     else:
         call = (lambda model: model.apply(animal.variables, x, False)) if by_type else None
-        tx, params = jbn.linen.skip_frozen(tx, animal.model, call=call), animal.variables["params"]
+        tx = jbn.linen.skip_frozen(tx, animal.model, variables=animal.variables, call=call)
+        params = animal.variables["params"]
         state = tx.init(params)
 
         def loss(params):
