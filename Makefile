@@ -6,8 +6,8 @@ PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 THIN = and not exhaustive
 PROGRAMS ?= 3600
 # The tests that face Flax or read jaxprs, which differ between versions.
-FACING_LIBRARIES = $(addprefix tests/,advice nnx linen layers tools stored fusion test_both_apis.py \
-	test_layout.py core/test_normalize.py core/test_forward_mode.py core/test_machines.py \
+FACING_LIBRARIES = $(addprefix tests/,advice nnx linen layers tools stages stored fusion \
+	test_both_apis.py test_layout.py core/test_normalize.py core/test_forward_mode.py core/test_machines.py \
 	devices/test_assertions.py devices/test_long_axes.py bench/test_profile.py \
 	devices/test_layouts.py::test_ghost_batches_and_renorm weights/test_transfer.py \
 	weights/test_match.py weights/test_compare.py weights/test_orbax.py)
