@@ -104,7 +104,7 @@ TRANSFORMS = {
     "remat": jax.checkpoint,
     "remat with a policy": lambda f: jax.checkpoint(f, policy=jbn.keep_norm_inputs),
     "scan": _scan,
-    "cond": lambda f: lambda w, x: lax.cond(x.sum() > 1e9, lambda w, x: f(w, -x), f, w, x),
+    "cond": lambda f: lambda w, x: lax.cond(x.max() > 1e4, lambda w, x: f(w, -x), f, w, x),
     "vmap over batches": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, 1 - x])),
     "vmap over models": _ensemble,
 }
