@@ -36,9 +36,9 @@ def innermost_trace() -> object:
         return trace
 
 
-def varying_axes(x: Any) -> frozenset[Hashable]:
-    """Returns the `shard_map` axes along which an array or its type may differ between devices."""
-    aval: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
+    """Returns the `shard_map` axes along which `x` is typed as differing between devices."""
+    aval: Any = jax.typeof(x)
     return frozenset(aval.mat.varying if hasattr(aval, "mat") else aval.vma)
 
 

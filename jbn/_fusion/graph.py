@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from jbn._compat.jax_versions import varying_axes
 from jbn._core.moments import MOMENTS
 from jbn._core.norm_primitive import NORM, reason_left
 from jbn._fusion.report import Row
@@ -243,12 +242,11 @@ def _can_run_now(eqn: JaxprEqn) -> bool:
     """Whether the equation can run while tracing, outside whatever transform it is in."""
     if eqn.effects or equations.bodies(eqn) or eqn.primitive in (NORM, MOMENTS, REWRITTEN):
         return False
-    for aval in map(type_of, eqn.outvars):
-        if not isinstance(aval, ShapedArray) or varying_axes(aval):
-            return False
-        if not all(isinstance(size, int) for size in aval.shape):
-            return False
-    return True
+    avals = map(type_of, eqn.outvars)
+    return all(
+        isinstance(aval, ShapedArray) and all(isinstance(size, int) for size in aval.shape)
+        for aval in avals
+    )
 
 
 def is_float(atom: Atom) -> bool:

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jbn
-from tests.fusion.common import assert_alike, block, block_arrays, with_gradients
+from tests.fusion.common import assert_alike, block, block_arrays, conv, norm, with_gradients
 from tests.support import COLLECTIVES, operations, pairwise
 
 pytestmark = pytest.mark.slow
@@ -84,3 +84,16 @@ def test_sharded_channels(kind, training):
     with jax.set_mesh(mesh):
         w = {k: jax.device_put(v, P(None, "m") if v.ndim == 2 else P("m")) for k, v in w.items()}
         assert_alike(jax.jit(with_gradients(jbn.fuse(layer)))(w, jax.device_put(X, P("d"))), want)
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_weights_that_are_closed_over_inside_shard_map(by_hand):
+    def layer(x):
+        h = conv(x, W["kernel"])
+        return (h - W["mean"]) * jax.lax.rsqrt(W["var"]) if by_hand else norm(W, h)[0]
+
+    x = X.astype("float32")
+    with jax.set_mesh(_mesh(AxisType.Auto)):
+        mapped = jax.shard_map(jbn.fuse(layer), in_specs=P("d"), out_specs=P("d"))
+        got = jax.jit(with_gradients(mapped))(jax.device_put(x, P("d")))
+    assert_alike(got, with_gradients(layer)(x))

@@ -47,9 +47,7 @@ def _absorb(graph: Graph, norm: Norm) -> None:
         raise Declined("its kernel is stored in half precision, and folding would round it")
 
     weights = jax.tree.leaves((producer.kernel, producer.bias, norm.inputs.vectors))
-    # A program with folded constants may be exported, and then run on a card that has TF32.
-    stays_exact = not (site.is_stored_in_half and site.allows_tf32)
-    if site.fixed and stays_exact and graph.options.takes_constants and graph.is_known(*weights):
+    if _may_fold_while_tracing(graph, site) and graph.is_known(*weights):
         _fold_while_tracing(graph, norm, producer, recipe)
         return
     if producer.has_narrow_range:
@@ -114,6 +112,14 @@ def _recipe(
         rule=convolutions.present_rule(),
     )
     return recipe, site
+
+
+def _may_fold_while_tracing(graph: Graph, site: costs.Site) -> bool:
+    # A program with folded constants may be exported, and then run on a card that has TF32.
+    stays_exact = not (site.is_stored_in_half and site.allows_tf32)
+    # Inside `shard_map`, JAX cannot compute on arrays while it traces.
+    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return site.fixed and stays_exact and graph.options.takes_constants and not is_in_shard_map
 
 
 def _fold_while_tracing(graph: Graph, norm: Norm, producer: Producer, recipe: Recipe) -> None:
