@@ -16,8 +16,8 @@ from jbn._layer.pools import ObservingPool, Pool, Tap
 from jbn._layer.step import Pooled, Tool, empty_pool
 from jbn._selection import foreign, paths
 from jbn.linen._pooling import Stats, map_norms, state_in, statistics_by_path
-from jbn.linen._scopes.rules import STATS, Binding, NormFacts, Path, Recording, Request
-from jbn.linen._scopes.subclass import carried, with_request
+from jbn.linen._scopes.rules import STATS, Binding, NormFacts, Path, Recording, Request, carried
+from jbn.linen._scopes.subclass import with_request
 
 
 class LinenAdapter:

@@ -14,8 +14,9 @@ from jbn._stages.staged import Staged
 from jbn.linen._convert import freeze
 from jbn.linen._frozen_variables import FrozenVariables
 from jbn.linen._optimizer import skipping
-from jbn.linen._scopes.rules import STATS, Path
-from jbn.linen._scopes.subclass import carried, check_globs, without_freezing
+from jbn.linen._scopes.checks import check_globs
+from jbn.linen._scopes.rules import STATS, Path, carried
+from jbn.linen._scopes.subclass import without_freezing
 
 _TAKES_CALL = "`TrainState.create`"
 

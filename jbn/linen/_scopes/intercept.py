@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -122,6 +123,12 @@ def enrol(
         rules.note_trace(scope, parent)
     rules.add_bindings(scope, added)
     return scope
+
+
+def fields_of(module: nn.Module) -> dict[str, Any]:
+    """Returns the constructor arguments that would rebuild the module, apart from `parent`."""
+    fields = dataclasses.fields(module)
+    return {f.name: getattr(module, f.name) for f in fields if f.init and f.name != "parent"}
 
 
 def held_modules(module: nn.Module) -> list[nn.Module]:

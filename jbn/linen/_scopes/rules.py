@@ -54,6 +54,9 @@ class Rule:
         return self.serial
 
 
+Carried: TypeAlias = tuple[tuple[Rule, Path], ...]
+"""Holds a class's rules, each with the module's path in the model that the tool was given."""
+
 Classes: TypeAlias = dict[Path, set[type]]
 """Holds the classes of a model's layers, by path. `nn.share_scope` puts several at one path."""
 
@@ -250,6 +253,11 @@ def settings_of(norm: nn.BatchNorm, orders: Orders) -> dict[str, Any]:
 def original(cls: type) -> type:
     """Returns the class that a frozen or converted model had before, or else `cls` itself."""
     return vars(cls).get("_jbn_original", cls)
+
+
+def carried(cls: type) -> Carried:
+    """Returns the rules of a class of model."""
+    return getattr(cls, "_jbn_rules", ())
 
 
 def note_class(module: nn.Module) -> None:

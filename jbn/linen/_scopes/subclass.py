@@ -4,32 +4,28 @@ The name decides what linen calls a compact child, so the variable tree stays th
 belong to the class, so they survive `clone`, `bind` and the lifted transforms.
 """
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import flax
 import flax.linen as nn
 from flax.core import FrozenDict, Scope
 from flax.traverse_util import flatten_dict
 
-from jbn._selection import paths
 from jbn.linen._scopes import rules as _rules
+from jbn.linen._scopes.checks import check_globs, check_owns_fields, check_rules, checking_run
 from jbn.linen._scopes.children import note_frozen_child
 from jbn.linen._scopes.holding import stop_gradients
-from jbn.linen._scopes.intercept import enrol, held_modules, intercepting, modules_in
-from jbn.linen._scopes.rules import STATS, Binding, Path, Recording, Request, Rule, original
+from jbn.linen._scopes.intercept import enrol, fields_of, held_modules, intercepting, modules_in
+from jbn.linen._scopes.rules import Binding, Carried, Path, Request, Rule, carried, original
 
 Model = TypeVar("Model", bound=nn.Module)
-Carried: TypeAlias = tuple[tuple[Rule, Path], ...]
-"""Holds a class's rules, each with the module's path in the model that the tool was given."""
 
 _ENTRY_POINTS = ("__call__", "__getattr__", "__dir__")
 _CACHE_SIZE = 4096
-_CHECKED = "_jbn_checked"
 
 
 def with_request(model: Model, request: Request) -> Model:
@@ -51,16 +47,16 @@ def with_request(model: Model, request: Request) -> Model:
     cls = _extend(type(model), request, ())
     rule, _ = carried(cls)[-1]
     if model.scope is None:
-        fields = _fields(model)
+        fields = fields_of(model)
         if request.tool in ("convert", "freeze"):
             # Each module in the fields gets its share of the rule, for when it is used by itself.
             fields = _with_rules(fields, lambda rules, at: (*rules, (rule, at)), path=(), done={})
         return cls(**fields, parent=model.parent)
     # A child that its parent has just made keeps its scope, and so its name.
-    _check_owns_fields(model, rule)
+    check_owns_fields(model, rule)
     if request.params:
         note_frozen_child(model)
-    return cls(**_fields(model), parent=model.scope)
+    return cls(**fields_of(model), parent=model.scope)
 
 
 def without_freezing(model: Model) -> Model:
@@ -99,7 +95,7 @@ def _with_rules(
             # This copy keeps the identity by which linen knows a shared module.
             twin = object.__new__(_subclass(base, rules) if rules else base)
             done[id(value)] = twin
-            vars(twin).update(vars(value) | _with_rules(_fields(value), change, at, done))
+            vars(twin).update(vars(value) | _with_rules(fields_of(value), change, at, done))
         return done[id(value)]
     holds_modules = any(modules_in(value))
     if not holds_modules or isinstance(value, nn.Module):
@@ -116,17 +112,6 @@ def _with_rules(
     if type(value) in (list, tuple):
         return type(value)(changed(item, index) for index, item in enumerate(value))
     return value
-
-
-def carried(cls: type) -> Carried:
-    """Returns the rules of a class of model."""
-    return getattr(cls, "_jbn_rules", ())
-
-
-def _fields(module: nn.Module) -> dict[str, Any]:
-    """Returns the constructor arguments that would rebuild the module, apart from `parent`."""
-    fields = dataclasses.fields(module)
-    return {f.name: getattr(module, f.name) for f in fields if f.init and f.name != "parent"}
 
 
 def _extend(cls: type, request: Request, prefix: Path) -> type:
@@ -178,25 +163,25 @@ def _subclass(base: Any, rules: Carried) -> type:
         _hand_down(self)
 
     def init_with_output(self: nn.Module, *args: object, **kwargs: object) -> Any:
-        with _checking_run(self) as recording:
+        with checking_run(self) as recording:
             output, variables = base.init_with_output(self, *args, **kwargs)
         if variables:  # `init` may have been told to leave collections out.
-            _check_rules(self, variables, recording)
+            check_rules(self, variables, recording)
         return output, variables
 
     def apply(
         self: nn.Module, variables: Mapping[str, Any], *args: object, **kwargs: object
     ) -> Any:
         is_whole = kwargs.get("method") is None
-        with _checking_run(self, variables, is_whole) as recording:
+        with checking_run(self, variables, is_whole) as recording:
             result = base.apply(self, variables, *args, **kwargs)
-        _check_rules(self, variables, recording)
+        check_rules(self, variables, recording)
         return result
 
     def __reduce__(self: nn.Module) -> tuple[Any, ...]:
         added = rules[len(carried(base)) :]  # A user's subclass of a frozen class inherits some.
         requests = [(rule.request, prefix) for rule, prefix in added]
-        return _unpickle, (base, requests, _fields(self))
+        return _unpickle, (base, requests, fields_of(self))
 
     overrides = (__post_init__, setup, init_with_output, apply, __reduce__)
     namespace: dict[str, Any] = {name: _intercepted(base, name) for name in _methods(base)}
@@ -244,71 +229,6 @@ def _intercepted(base: type, name: str) -> Callable[..., Any]:
     return nn.nowrap(wrapper)
 
 
-def _own_rules(module: nn.Module) -> list[Rule]:
-    """Returns the record of each call of `convert` or `freeze` that made this very module.
-
-    Those tools return an instance of a subclass, which carries such rules. A rule with a path
-    prefix came from an enclosing module, and is left out.
-    """
-    return [
-        rule
-        for rule, prefix in carried(type(module))
-        if not prefix and rule.request.tool in ("convert", "freeze")
-    ]
-
-
-def _plainly_applies(rule: Rule, variables: Mapping[str, Any]) -> bool:
-    """Tells whether the variables alone show that the rule is in order, so that no run need check.
-
-    They do if it selects one of them, or if its `where` is empty on purpose. They never do for a
-    rule with layer types, which only a run shows.
-    """
-    collections = ("params", STATS) if rule.request.params is True else (STATS,)
-    found = _paths(variables, *collections)
-    if rule.selects.types:
-        return False
-    return rule.request.where == () or any(rule.selects(path) for path in found)
-
-
-@contextlib.contextmanager
-def _checking_run(
-    module: nn.Module, variables: Mapping[str, Any] | None = None, is_whole: bool = True
-) -> Iterator[Recording | None]:
-    """Runs the block under jbn's interceptor, and yields a recording of it if one is needed.
-
-    One is needed to check rules that the `variables` alone cannot confirm. That is done once for
-    each module object, in a run of the whole model (`is_whole`). Otherwise it yields None.
-    """
-    is_confirmed = variables is not None and all(
-        _plainly_applies(rule, variables) for rule in _own_rules(module)
-    )
-    needs_recording = is_whole and not is_confirmed and _CHECKED not in vars(module)
-    recording = Recording() if needs_recording else None
-    recorded = contextlib.nullcontext() if recording is None else recording.running()
-    with intercepting(), recorded:
-        yield recording
-
-
-def _check_rules(module: nn.Module, variables: Mapping[str, Any], run: Recording | None) -> None:
-    """Raises if a glob or a type in the module's rules matches nothing, or a rule has no effect.
-
-    Without the recording of a `run`, only the globs can be checked. With one, the module is marked
-    as checked, so that later runs need not be recorded.
-    """
-    for rule in _own_rules(module):
-        check_globs(rule, variables)
-        if run is None:
-            continue
-        if rule.selects.types:
-            classes = set().union(*run.classes.values())
-            paths.check_types(classes, rule.request.where, "where")
-            paths.check_types(classes, rule.request.exclude or (), "exclude")
-        elif not _plainly_applies(rule, variables):
-            _check_found_norms(rule, run)
-    if run is not None:
-        vars(module)[_CHECKED] = True
-
-
 def _put_rules_in_force(module: nn.Module, scope: Scope, born_bound: bool) -> None:
     """Puts the rules of a module's class in force at the scope that it has just been given.
 
@@ -333,7 +253,7 @@ def _put_rules_in_force(module: nn.Module, scope: Scope, born_bound: bool) -> No
     own = [binding.rule for binding in added if not binding.prefix]
     if is_child:
         for rule in own:
-            _check_owns_fields(module, rule)
+            check_owns_fields(module, rule)
     enrol(scope, tuple(added))
     if not module.is_initializing() and any(scope.variables().values()):
         for rule in own:
@@ -372,48 +292,3 @@ def _hand_down(module: nn.Module) -> None:
             stop_gradients(scope)
         _rules.note_class(child)
         _hand_down(child)
-
-
-def _paths(variables: Mapping[str, Any], *collections: str) -> list[str]:
-    """Returns the paths, such as `bn/mean`, of the variables in these collections, or in all."""
-    trees = [variables.get(name, {}) for name in collections or variables]
-    return [paths.join(path) for tree in trees for path in flatten_dict(tree)]
-
-
-def _check_owns_fields(module: nn.Module, rule: Rule) -> None:
-    """Raises if a rule names a field whose variables linen keeps under another module."""
-    owned = {id(child) for child in held_modules(module)}
-    for name, value in modules_in(_fields(module)):
-        if value.scope is not None and id(value) not in owned and rule.selects(name):
-            raise ValueError(
-                f"`{rule.request.tool}` covers the field {name!r} of {type(module).__name__}, but "
-                f"its variables belong to an outer module, at {paths.join(value.path)!r}. Use the "
-                "tool on the outer module, or narrow `where`."
-            )
-
-
-def check_globs(rule: Rule, variables: Mapping[str, Any]) -> None:
-    """Raises if one of the rule's globs matches none of the variables, or it selects nothing."""
-    where, exclude = rule.request.where, rule.request.exclude
-    if rule.selects.types:
-        paths.check_globs(_paths(variables), where)
-        paths.check_globs(_paths(variables), exclude or (), "exclude")
-        return
-    selects_all = where == "*" and exclude is None
-    if where != () and not selects_all:
-        paths.select(_paths(variables), where, exclude)  # It is called for the errors it raises.
-
-
-def _check_found_norms(rule: Rule, run: Recording) -> None:
-    """Raises unless the rule selects one of the batch norms that ran in the recording.
-
-    It is the last resort for a rule that selects no stored variable, because only a run can show a
-    norm that keeps no statistics.
-    """
-    request = rule.request
-    names = ("scale", "bias", "mean", "var")
-    if not any(rule.selects(paths.join((*path, name))) for path in run.norms for name in names):
-        wanted = "parameter or batch norm" if request.params is True else "batch norm"
-        raise ValueError(
-            f"`{request.tool}` has nothing to do: `where={request.where!r}` covers no {wanted}."
-        )
