@@ -82,6 +82,67 @@ def test_the_table_of_small_networks_shows_the_stored_run(column, file):
         assert line.split("|")[column].strip() == ", ".join(f"{r:.2f}" for r in ours / flax)
 
 
+def _ratio(file, field, case, dtype="", over="flax"):
+    """Returns a figure of the one stored case that fits, as jbn's over another candidate's."""
+    rows = results.load(ROOT / f"docs/results/{file}.json").rows
+    fitting = [row for row in rows if re.match(case, row.case) and dtype in ("", row.dtype)]
+    (ours,), (other,) = ([r for r in fitting if r.candidate == name] for name in ("jbn", over))
+    return getattr(ours, field) / getattr(other, field)
+
+
+def _cells(page, heading, row):
+    """Returns the cells that follow the label of the first such table row after the heading."""
+    text = (ROOT / page).read_text().partition(heading)[2]
+    line = re.search(rf"^\| {row} \|(.*)\|$", text, re.M)[1]
+    return [cell.strip() for cell in line.split("|")]
+
+
+def _cpu_timings(row):
+    """Returns a row's figures for the stored run, which is the first of each cell."""
+    cells = _cells("docs/performance.md", "## Timings on a CPU", row)
+    return [cell.split(",")[0] for cell in cells]
+
+
+@pytest.mark.parametrize("name", ["ResNet-50", "MobileNetV2"])
+@pytest.mark.parametrize(("row", "case"), [("training", "all trainable"), ("inference",) * 2])
+def test_the_timings_of_networks_show_the_stored_run(name, row, case):
+    case = f"{name} .* {case}"
+    assert _cpu_timings(f"{name}, {row}") == [
+        f"{_ratio('cpu', 'seconds', case):.2f}",
+        f"{_ratio('cpu', 'seconds', case, over='torch'):.2f}",
+        f"{_ratio('cpu', 'compile_seconds', case):.1f}",
+    ]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_timings_of_small_networks_show_the_stored_run(name):
+    assert _cpu_timings(name) == [
+        f"{_ratio('cpu', 'seconds', f'{name} .* network'):.2f}",
+        f"{_ratio('cpu', 'seconds', f'{name} .* inference'):.2f}",
+        f"{_ratio('cpu', 'compile_seconds', f'{name} .* network'):.1f}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "large_file", "small_file"),
+    [
+        ("CPU, float32", "seconds", "cpu", "cpu"),
+        ("T4, float32", "moved_bytes", "t4", "t4-small"),
+        ("T4, float16", "moved_bytes", "t4", None),
+        ("H100, bfloat16", "moved_bytes", "h100", "h100"),
+    ],
+)
+def test_the_readmes_gains_show_the_stored_runs(row, field, large_file, small_file):
+    dtype = row.partition(", ")[2]
+    _, resnet, mobilenet, others = _cells("README.md", "## What it gains", row)
+    for name, cell in {"ResNet-50": resnet, "MobileNetV2": mobilenet}.items():
+        assert cell == f"{_ratio(large_file, field, f'{name} .* all trainable', dtype):.2f}"
+    if small_file:
+        small = [_ratio(small_file, field, f"{name} .* network") for name in FAMILIES]
+        low, median, high = np.quantile(small, [0, 0.5, 1])
+        assert others == f"{low:.2f} to {high:.2f}; the median is {median:.2f}"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
