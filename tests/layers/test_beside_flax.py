@@ -24,8 +24,15 @@ X = normal(8, 5, 3)
 MANUAL = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
 
 
+def uneven(tree):
+    """Weighs each value by its place. Unweighted, a norm's squares have next to no gradient."""
+    return jax.tree.map(
+        lambda leaf: leaf * np.cos(np.arange(leaf.size, dtype="f")).reshape(leaf.shape), tree
+    )
+
+
 def squares(tree):
-    return sum((leaf.astype("f") ** 2).sum() for leaf in jax.tree.leaves(tree))
+    return sum((leaf**2).sum() for leaf in jax.tree.leaves(uneven(tree)))
 
 
 def cast(tree, dtype):
@@ -38,7 +45,7 @@ def under(*contexts):
             for context in contexts:
                 stack.enter_context(context())
             y, pullback = jax.vjp(layer, variables, x)
-            return y, pullback(y)
+            return y, pullback(uneven(y))
 
     return use
 

@@ -136,10 +136,10 @@ def roughen(model):
 
 
 def close(actual, expected, tolerance=2e-5):
-    """Compares two trees, relative to the largest value of each leaf or to 1."""
+    """Compares two trees, relative to the largest expected value of each leaf."""
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         a, e = np.asarray(a).astype(np.complex128), np.asarray(e).astype(np.complex128)
-        limit = tolerance * max(1, np.abs(e).max())
+        limit = tolerance * np.abs(e).max()
         np.testing.assert_allclose(a, e, rtol=0, atol=limit, equal_nan=False)
 
 

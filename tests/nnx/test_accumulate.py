@@ -99,7 +99,12 @@ def test_whole_models_match_ghost_batches(build):
     model, ghost = build(), build(jbn.nnx.BatchNorm, ghost_size=8)
     grads = scanned(model, x.reshape(2, 8, 4))
     expected = nnx.grad(lambda model: model(x).sum())(ghost)
-    close(jax.tree.map(lambda g: g.sum(0), grads), expected)
+    # A norm follows each of these biases, so their gradients are rounding errors around 0.
+    nonzero = nnx.Not(nnx.All(nnx.PathContains("fc"), nnx.PathContains("bias")))
+    close(
+        jax.tree.map(lambda g: g.sum(0), nnx.filter_state(grads, nonzero)),
+        nnx.filter_state(expected, nonzero),
+    )
     close(arrays(model), arrays(ghost))
 
 
