@@ -189,11 +189,13 @@ def test_a_constant_channel_has_no_negative_variance(norm):
 @pytest.mark.skipif(
     os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 * 2**30, reason="under 20 GiB"
 )
-def test_past_32_bit_indexing():
+def test_past_32_bit_indexing(each_platform):
     # This takes 13 GiB, so the implementations run in turn and not as tests side by side.
     rows = 2**20 + 1
     signs = jnp.asarray(np.resize([1, -1], (rows, 1)), jnp.bfloat16)
-    for implementation in NAMED:
+    # A GPU's forms would take over 20 GiB on a CPU, where XLA stores each term of their sums.
+    is_on_gpu = signs.device.platform == "gpu"
+    for implementation in NAMED if is_on_gpu else ["portable", "autodiff"]:
         norm = functools.partial(
             jbn.batch_norm, training=True, momentum=0, implementation=implementation
         )
