@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -59,6 +60,13 @@ def each_value(*axes):
     """Parameters for a costly grid. A few cases hold every value, and the rest are exhaustive."""
     turns = zip(*map(itertools.cycle, axes), strict=False)
     return thinned(list(itertools.islice(turns, max(map(len, axes)))), itertools.product(*axes))
+
+
+def cells(page, heading, row):
+    """Returns the figures of the first table row after the heading whose label starts so."""
+    text = (Path(__file__).parents[1] / page).read_text().partition(heading)[2]
+    line = re.search(rf"^\| {re.escape(row)}.*", text, re.MULTILINE)[0]
+    return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
 def flops(function, *args):

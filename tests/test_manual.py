@@ -13,6 +13,7 @@ import pytest
 
 from jbn._bench import results
 from jbn._bench.families import FAMILIES
+from tests.support import cells
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -62,24 +63,24 @@ def test_the_table_of_networks_shows_the_stored_run(card):
     rows = json.loads((ROOT / f"docs/results/{card}.json").read_text())["rows"]
     page = (ROOT / "docs/performance.md").read_text()
     networks = [row for row in rows if "x224x224" in row["case"]]
-    cells = [
+    figures = [
         f"{r['moved_bytes'] / 1e9:.1f} GB, {r['memory_bytes'] / 2**30:.2f} GiB" for r in networks
     ]
-    assert cells and [cell for cell in cells if cell not in page.replace(" GB | ", " GB, ")] == []
+    page = page.replace(" GB | ", " GB, ")  # One table has a column for each of the two.
+    assert figures and [text for text in figures if text not in page] == []
 
 
-@pytest.mark.parametrize(("column", "file"), [(2, "t4-small"), (3, "h100")])
+@pytest.mark.parametrize(("column", "file"), [(0, "t4-small"), (1, "h100")])
 def test_the_table_of_small_networks_shows_the_stored_run(column, file):
     stored = results.load(ROOT / f"docs/results/{file}.json")
-    page = (ROOT / "docs/performance.md").read_text()
     for name in FAMILIES:
         rows = {row.candidate: row for row in stored.rows if row.case.startswith(name)}
         ours, flax = (
             np.array([stored.estimated_seconds(row), row.kernels, row.memory_bytes])
             for row in (rows["jbn"], rows["flax"])
         )
-        line = re.search(rf"^\| {name}:.*", page, re.M)[0]
-        assert line.split("|")[column].strip() == ", ".join(f"{r:.2f}" for r in ours / flax)
+        cell = cells("docs/performance.md", "### What a usual network gains", name)[column]
+        assert cell == ", ".join(f"{r:.2f}" for r in ours / flax)
 
 
 def _ratio(file, field, case, dtype="", over="flax"):
@@ -90,17 +91,10 @@ def _ratio(file, field, case, dtype="", over="flax"):
     return getattr(ours, field) / getattr(other, field)
 
 
-def _cells(page, heading, row):
-    """Returns the cells that follow the label of the first such table row after the heading."""
-    text = (ROOT / page).read_text().partition(heading)[2]
-    line = re.search(rf"^\| {row} \|(.*)\|$", text, re.M)[1]
-    return [cell.strip() for cell in line.split("|")]
-
-
 def _cpu_timings(row):
     """Returns a row's figures for the stored run, which is the first of each cell."""
-    cells = _cells("docs/performance.md", "## Timings on a CPU", row)
-    return [cell.split(",")[0] for cell in cells]
+    both_runs = cells("docs/performance.md", "## Timings on a CPU", row)
+    return [cell.split(",")[0] for cell in both_runs]
 
 
 @pytest.mark.parametrize("name", ["ResNet-50", "MobileNetV2"])
@@ -134,7 +128,7 @@ def test_the_timings_of_small_networks_show_the_stored_run(name):
 )
 def test_the_readmes_gains_show_the_stored_runs(row, field, large_file, small_file):
     dtype = row.partition(", ")[2]
-    _, resnet, mobilenet, others = _cells("README.md", "## What it gains", row)
+    _, resnet, mobilenet, others = cells("README.md", "## What it gains", row)
     for name, cell in {"ResNet-50": resnet, "MobileNetV2": mobilenet}.items():
         assert cell == f"{_ratio(large_file, field, f'{name} .* all trainable', dtype):.2f}"
     if small_file:

@@ -124,5 +124,5 @@ def test_a_librarys_own_norm_gains(library, train):
     steps = {"plain": loss, "fused": jbn.fuse(loss)}
     steps = {name: (jax.value_and_grad(f, has_aux=True), *arguments) for name, f in steps.items()}
     plain, fused = jbn.profile(steps, "h100").values()
-    want = published("### Norms that are not jbn's", LIBRARIES[library], column=2 if train else 3)
+    want = published("### Norms that are not jbn's", LIBRARIES[library], column=0 if train else 1)
     assert [fused.bytes / plain.bytes, fused.memory / plain.memory] == want

@@ -81,7 +81,7 @@ def test_no_family_loses(card, name):
     estimated = _estimated_ratio(card, ours, flax)
     assert estimated <= 1.02
     figures = [estimated, ours.kernels / flax.kernels, ours.memory_bytes / flax.memory_bytes]
-    assert figures == published("### What a usual", name, column=2 if card == "t4" else 3)
+    assert figures == published("### What a usual", name, column=0 if card == "t4" else 1)
 
 
 @pytest.mark.exhaustive

@@ -76,7 +76,7 @@ def _ratios(ours, flax):
 
 
 def _assert_as_published(ours, model, mode):
-    want = published("**H100, bfloat16, batch 256**", ROWS[model, mode], column=5)
+    want = published("**H100, bfloat16, batch 256**", ROWS[model, mode], column=3)
     assert _ratios(ours, _stock(model, mode, "flax")) == want
 
 
@@ -125,7 +125,7 @@ def test_nnx(mode):
 def test_other_networks(name, net, side):
     applies = jbn.fuse(jbn.linen.convert(net()).apply), net().apply
     ratios = _ratios(*(_gradient(apply, net(), _images(side)) for apply in applies))
-    assert ratios == published("### Whole networks", name, column=2)
+    assert ratios == published("### Whole networks", name, column=0)
 
 
 INPUTS = {1: (64, 16000, 3), 2: (64, 224, 224, 3), 3: (8, 32, 112, 112, 3)}

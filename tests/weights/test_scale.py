@@ -1,4 +1,4 @@
-"""Memory stays under three times the checkpoint, and work grows linearly."""
+"""Memory stays at the manual's figures, and work grows linearly."""
 
 import contextlib
 import cProfile
@@ -8,30 +8,28 @@ import sys
 import pytest
 
 import jbn
-from tests.support import thinned
+from tests.support import cells, thinned
 from tests.weights import measure
 
 pytestmark = pytest.mark.slow
+ROWS = {".shards": "The same in four shards", ".h5": "`.weights.h5`", ".orbax": "Orbax"}
 
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+@pytest.mark.parametrize(("column", "dtype"), [(0, "float32"), (1, "float16")])
 @pytest.mark.parametrize(
-    ("extension", "dtype"),
-    [
-        *thinned(
-            [(".safetensors", "float16"), (".orbax", "float32")],
-            [(e, d) for e in measure.FORMATS if e != ".pt" for d in ("float32", "float16")],
-        ),
-        pytest.param(".pt", "float16", marks=pytest.mark.peers),
-        pytest.param(".pt", "float32", marks=[pytest.mark.peers, pytest.mark.exhaustive]),
-    ],
+    "extension",
+    [pytest.param(e, marks=pytest.mark.peers) if e == ".pt" else e for e in measure.FORMATS],
 )
-def test_peak_memory(tmp_path, extension, dtype):
+def test_peak_memory(tmp_path, extension, column, dtype):
     if extension == ".pt":
         pytest.importorskip("torch")
     path = measure.write(tmp_path / f"resnet50{extension}", measure.resnet50(), dtype)
-    assert 0.9 < measure.peak_over_file_size(path) < 3
+    row = ROWS.get(extension, f"`{extension}`")
+    published = float(cells("docs/weights.md", "**Memory and time**", row)[column])
+    # The manual gives one decimal, and resident memory varies from run to run.
+    assert measure.peak_over_file_size(path) == pytest.approx(published, rel=0.1)
 
 
 @pytest.mark.exhaustive
