@@ -76,8 +76,10 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python jbn
 
-# What shares `.venv` must be installed before targets run side by side.
-environments: .venv/with-test .venv/with-lint .venv/with-docs .venv/with-notebooks .venv/with-peers
+# For targets that run side by side: they must not install into one `.venv` at once, and make would
+# start last those that still lack an environment.
+environments: $(addprefix .venv/with-,test lint docs notebooks peers) \
+	$(patsubst %,.venv-%/ready,traffic oldest newest)
 
 # uv installs in a tenth of pip's time.
 .venv/ready:

@@ -23,8 +23,10 @@ BLOCK = re.compile(r"^(?:<!-- (slow|peers) -->\n+)?```python\n(.*?)^```", re.M |
 def _runs():
     """One run for each page, and one more for each kind of marked block that it has."""
     for page in PAGES:
-        for mark in sorted({mark for mark, _ in BLOCK.findall(page.read_text())}):
-            marks = getattr(pytest.mark, mark or "slow")
+        kinds = sorted({mark for mark, _ in BLOCK.findall(page.read_text())})
+        for mark in kinds:
+            is_repeated = not mark and len(kinds) > 1  # The other runs have the plain blocks too.
+            marks = getattr(pytest.mark, "exhaustive" if is_repeated else mark or "slow")
             yield pytest.param(page, mark, marks=marks, id=f"{page.name}{mark and '-'}{mark}")
 
 

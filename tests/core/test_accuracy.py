@@ -49,7 +49,7 @@ FOR_CARDS = SHAPES | {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "dtype", "case"), support.pairwise(support.CARDS, TOLERANCE, FOR_CARDS)
+    ("card", "dtype", "case"), support.each_value(support.CARDS, TOLERANCE, FOR_CARDS)
 )
 def test_each_cards_form(card, dtype, case):
     with jbn.compiling_for(card), support.precision_for(dtype):
@@ -88,7 +88,9 @@ def test_rank_one(dtype, implementation):
 
 
 @pytest.mark.parametrize("implementation", NAMED)
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float16", marks=pytest.mark.exhaustive)]
+)
 def test_wide_values(dtype, implementation):
     check(*problem(dtype=dtype, implementation=implementation, **WIDE_VALUES))
 

@@ -15,7 +15,14 @@ import jbn
 from jbn._kernels import machines
 from tests.fusion import nets
 from tests.fusion.common import assert_alike, block, block_arrays, conv, norm, normal, vectors
-from tests.support import CARDS, assert_close, compiling_for, operations, pairwise
+from tests.support import (
+    CARDS,
+    assert_close,
+    compiling_for,
+    each_value,
+    operations,
+    thinned,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -154,7 +161,7 @@ TRANSFORMS = {
 @pytest.mark.usefixtures("free_launches")
 @pytest.mark.parametrize(
     ("card", "transform", "training", "is_inside"),
-    pairwise([None, "t4", "h100"], TRANSFORMS, [True, False], [True, False]),
+    each_value([None, "t4", "h100"], TRANSFORMS, [True, False], [True, False]),
 )
 def test_no_conditional_of_jbns_under_any_transform(card, transform, training, is_inside):
     def plain(w, x):
@@ -225,7 +232,7 @@ def test_a_program_for_the_default_card_keeps_float32_when_a_cpu_runs_it(default
         assert_close(got, np.asarray(right))
 
 
-@pytest.mark.parametrize("mode", ["training", "fixed", "inference"])
+@pytest.mark.parametrize("mode", thinned(["training"], ["training", "fixed", "inference"]))
 def test_a_program_for_a_tpu_has_its_convolutions_and_no_barrier_on_an_activation(
     mode, default_device_is
 ):

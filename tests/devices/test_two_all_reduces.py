@@ -14,7 +14,7 @@ from jbn._check.problems import problem, results
 from tests import support
 from tests.devices.layouts import compile_both_ways, mesh_of, spread
 from tests.fusion.common import assert_alike
-from tests.support import COLLECTIVES, compiling_for, operations, pairwise
+from tests.support import COLLECTIVES, compiling_for, each_value, operations, pairwise
 
 MESHES = ["auto", "explicit", "in_shardings"]
 # An activation makes the backward sums wait for the forward ones, so XLA cannot combine the two.
@@ -128,7 +128,7 @@ WAYS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "devices", "card", "way", "dtype"),
-    pairwise(MESHES, [2, 8], [None, "t4", "h100"], WAYS, ["float32", "bfloat16"]),
+    each_value(MESHES, [2, 8], [None, "t4", "h100"], WAYS, ["float32", "bfloat16"]),
 )
 @pytest.mark.usefixtures("free_launches")
 def test_a_network_takes_no_more_than_in_flax(kind, devices, card, way, dtype):
@@ -157,7 +157,7 @@ def test_a_network_takes_no_more_than_in_flax(kind, devices, card, way, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "mesh"),
-    pairwise(fusion.INPUTS, ["bfloat16", "float32"], ["auto", "explicit"]),
+    each_value(fusion.INPUTS, ["bfloat16", "float32"], ["auto", "explicit"]),
 )
 @pytest.mark.usefixtures("free_launches")
 def test_statistics_from_the_input_keep_their_accuracy(kind, dtype, mesh, monkeypatch):

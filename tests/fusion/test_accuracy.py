@@ -8,7 +8,7 @@ import pytest
 import jbn
 from jbn._check import fusion
 from jbn._check.fusion import INPUTS, MODES, Block
-from tests.support import CARDS, pairwise, thinned
+from tests.support import CARDS, each_value, pairwise, thinned
 
 pytestmark = pytest.mark.usefixtures("each_platform")
 
@@ -32,7 +32,7 @@ def test_statistics_from_the_input(kind, form):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "mode", "form"),
-    pairwise(INPUTS[2:], ["float32", "bfloat16", "float16"], MODES, ["gpu", "portable"]),
+    each_value(INPUTS[2:], ["float32", "bfloat16", "float16"], MODES, ["gpu", "portable"]),
 )
 def test_every_dtype_and_mode(kind, dtype, mode, form):
     holds(fusion.judge(Block(kind, dtype, mode), form))
@@ -118,8 +118,7 @@ def _to_tf32(x):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("free_launches")
-@pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("rounds", [True, False])
+@pytest.mark.parametrize(("kind", "rounds"), each_value(INPUTS, [True, False]))
 def test_statistics_from_the_input_whether_or_not_cudnn_uses_tf32(
     kind, rounds, convolutions_in_tf32
 ):

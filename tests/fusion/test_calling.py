@@ -21,14 +21,14 @@ from tests.fusion.common import (
     normal,
     primitives,
 )
-from tests.support import pairwise
+from tests.support import each_value
 
 W, X = block_arrays(jnp.bfloat16)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "where", "training"), pairwise(TRANSFORMS, ["inside", "around"], [True, False])
+    ("name", "where", "training"), each_value(TRANSFORMS, ["inside", "around"], [True, False])
 )
 def test_transforms(name, where, training):
     function = functools.partial(block, training=training)

@@ -23,7 +23,7 @@ from tests.fusion.common import (
     fused_in,
     normal,
 )
-from tests.support import pairwise
+from tests.support import each_value, pairwise
 
 W, X = block_arrays()
 AXES = (0, 1, 2)
@@ -139,7 +139,8 @@ def test_a_standardized_kernel_is_no_norm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "where", "normalize"), pairwise(TRANSFORMS, ["inside", "around"], [_one_pass, _fixed])
+    ("name", "where", "normalize"),
+    each_value(TRANSFORMS, ["inside", "around"], [_one_pass, _fixed]),
 )
 def test_transforms(name, where, normalize):
     function = functools.partial(_block, normalize)

@@ -216,7 +216,7 @@ def losses(dtype, implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", thinned(["gpu", "portable"], table.IMPLEMENTATIONS))
+@pytest.mark.parametrize("implementation", thinned(["portable"], table.IMPLEMENTATIONS))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 5e-2)])
 def test_200_steps_give_flaxs_losses(dtype, tolerance, implementation):
     expected = losses(dtype, None)
