@@ -238,7 +238,8 @@ def test_a_learning_scale_is_folded_where_float32_means_tf32(target, precision, 
     assert (fused < 0.8 * plain) == folds
 
 
-@pytest.mark.parametrize("axis_type", thinned([AxisType.Explicit], AXIS_TYPES))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_a_batch_on_four_t4s_gets_the_form_for_a_t4(axis_type):
     split = NamedSharding(jax.sharding.Mesh(jax.devices()[:4], ("d",), (axis_type,)), P("d"))
     net = nets.Blocks("bottleneck")

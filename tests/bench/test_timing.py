@@ -106,6 +106,7 @@ def test_pytorch_gets_rank_three_in_a_format_that_it_has_a_kernel_for():
     assert view.shape[1] == 61 and view.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.peers
 @pytest.mark.filterwarnings("ignore")
 def test_a_silent_fall_back_to_eager_mode_is_named():

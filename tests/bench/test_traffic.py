@@ -153,6 +153,7 @@ def test_the_counter_on_programs_whose_traffic_is_known():
     assert passes(lambda a, b: jnp.maximum(a, 0).sum(0)) == 1 + 1 / 64
 
 
+@pytest.mark.exhaustive
 def test_calls_in_one_launch_move_what_they_would_alone():
     layer = Layer((256, 7, 7, 512), "bfloat16")
     arguments = [layers.shapes(layer)] * 3

@@ -117,6 +117,7 @@ def test_as_the_formula(use, implementation, training, activation):
     assert_same(got, want)
 
 
+@pytest.mark.exhaustive
 def test_without_jit():
     with jax.disable_jit():
         assert_same(push(ours(True, "relu"))(*POINT), push(formula(True, "relu"))(*POINT))

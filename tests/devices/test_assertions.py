@@ -245,7 +245,7 @@ print(sum(event.endswith("cache_hits") for event in events))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_second_process_finds_the_step_in_the_persistent_cache(tmp_path):
     settings = {
         "JAX_NUM_CPU_DEVICES": "4",

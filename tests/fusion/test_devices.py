@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jbn
 from tests.fusion.common import assert_alike, block, block_arrays, conv, norm, with_gradients
-from tests.support import COLLECTIVES, operations, pairwise
+from tests.support import COLLECTIVES, each_value, operations, pairwise
 
 pytestmark = pytest.mark.slow
 W, X = block_arrays(jnp.bfloat16, batch=16)
@@ -40,7 +40,7 @@ def _compare(plain, fused, kind, want):
 
 @pytest.mark.parametrize(
     ("kind", "training", "activation", "form"),
-    pairwise(["Auto", "Explicit"], [True, False], ACTIVATIONS, ["gpu", None]),
+    each_value(["Auto", "Explicit"], [True, False], ACTIVATIONS, ["gpu", None]),
 )
 def test_a_sharded_batch(kind, training, activation, form):
     f = functools.partial(

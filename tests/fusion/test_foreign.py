@@ -23,7 +23,7 @@ from tests.fusion.common import (
     fused_in,
     normal,
 )
-from tests.support import each_value, pairwise
+from tests.support import each_value, pairwise, thinned
 
 W, X = block_arrays()
 AXES = (0, 1, 2)
@@ -192,7 +192,10 @@ def test_nnx():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["inside", "around", AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "how",
+    thinned(["inside", AxisType.Auto], ["inside", "around", AxisType.Auto, AxisType.Explicit]),
+)
 def test_on_a_mesh(how):
     by_hand = isinstance(how, str)
     mesh = Mesh(jax.devices()[:4], ("d",), axis_types=(AxisType.Auto if by_hand else how,))

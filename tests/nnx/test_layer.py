@@ -243,7 +243,10 @@ def losses(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.03)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 2e-5), pytest.param("bfloat16", 0.03, marks=pytest.mark.exhaustive)],
+)
 def test_200_training_steps_match(dtype, tolerance):
     expected = losses(Net(nnx.BatchNorm, dtype=dtype))
     assert expected[-10:].mean() < expected[0] / 3

@@ -134,7 +134,7 @@ def test_under_scan_and_remat(call):
     close(arrays(model), arrays(expected))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_restores_the_accuracy_that_slow_momentum_loses():
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     order = np.random.default_rng(0).permutation(len(digits.data))

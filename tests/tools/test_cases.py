@@ -449,6 +449,7 @@ class TestInsideAccumulate:
         assert snapshot(model) == before
 
 
+@pytest.mark.exhaustive
 def test_lbfgs_with_its_line_search():
     model = jbn.linen.freeze(nn.Sequential([nn.Dense(4), jnp.tanh, nn.Dense(1)]), "layers_0")
     start = params = model.init(jax.random.key(0), X)["params"]

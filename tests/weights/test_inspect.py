@@ -105,7 +105,7 @@ def test_a_bad_file_gives_one_line_and_exit_code_2(tmp_path, capsys, content, ex
     assert path.name in output.err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_as_a_program(tmp_path):
     path = tmp_path / "model.ckpt"
     path.write_bytes(LFS)

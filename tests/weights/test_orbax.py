@@ -104,6 +104,7 @@ def test_each_file_cut_short_is_refused_or_not_needed(ocp, tmp_path, use_ocdbt):
     assert refused >= 6
 
 
+@pytest.mark.exhaustive
 def test_the_command_prints_one_line(ocp, tmp_path):
     path = save(ocp, tmp_path / "a", as_variables())
     (path / "manifest.ocdbt").write_bytes((path / "manifest.ocdbt").read_bytes()[:20])

@@ -8,14 +8,13 @@ import sys
 import pytest
 
 import jbn
-from tests.support import cells, thinned
+from tests.support import cells
 from tests.weights import measure
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 ROWS = {".shards": "The same in four shards", ".h5": "`.weights.h5`", ".orbax": "Orbax"}
 
 
-@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
 @pytest.mark.parametrize(("column", "dtype"), [(0, "float32"), (1, "float16")])
 @pytest.mark.parametrize(
@@ -32,7 +31,6 @@ def test_peak_memory(tmp_path, extension, column, dtype):
     assert measure.peak_over_file_size(path) == pytest.approx(published, rel=0.1)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("options", "refused"),
     [({}, False), ({"where": "block*"}, False), ({"rename": {"": "a"}}, True)],
@@ -49,7 +47,7 @@ def test_ten_times_the_tensors_take_ten_times_the_calls(options, refused):
     assert calls(10 * measure.RESNET50_NORMS) < 11 * calls(measure.RESNET50_NORMS)
 
 
-@pytest.mark.parametrize("extension", thinned([".keras"], [".shards", ".keras", ".orbax"]))
+@pytest.mark.parametrize("extension", [".shards", ".keras", ".orbax"])
 def test_the_same_for_each_kind_of_checkpoint(tmp_path, extension):
     def calls(count):
         _, target = measure.many_layers(count)
