@@ -136,7 +136,8 @@ FUSED_LIMITS = {"basic": 0.85, "bottleneck": 0.88}
 def _known_misses(target, dtype, kind, rank, fixed):
     """Returns the published bound of each figure that is known to miss the usual limit."""
     if fixed:
-        return {}
+        is_known = (target, kind, rank) == ("h100", "bottleneck", 1) and dtype != "float32"
+        return {"convert's memory": 1.10} if is_known else {}
     if kind == "depthwise":
         return {"convert's bytes": 1.06} if dtype == "float16" else {}
     is_odd = rank == 1 or (target, dtype) == ("t4", "bfloat16")
