@@ -23,6 +23,7 @@ from tests.linen.nets import (
     filled,
     flat,
 )
+from tests.nnx.common import close
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_same_results_but_a_bad_batch_is_skipped(model):
         jax.jit(functools.partial(m.apply, variables, mutable=STATS))
         for m in (model, convert(model))
     )
-    chex.assert_trees_all_close(converted(BATCH), stock(BATCH), atol=1e-4)
+    chex.assert_trees_all_close(converted(BATCH), stock(BATCH), atol=1e-5)
     bad = np.full_like(BATCH, np.nan)
     assert not changed(variables["batch_stats"], converted(bad)[1]["batch_stats"])
     assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(stock(bad)[1]))
@@ -112,7 +113,7 @@ def test_a_subclass_keeps_what_it_adds():
     model = Fields(Block(), Doubling(False))
     variables = filled(model, BATCH)
     outputs = [m.apply(variables, BATCH, mutable=STATS) for m in (convert(model), model)]
-    chex.assert_trees_all_close(*outputs, atol=1e-4)
+    close(*outputs, tolerance=1e-5)
     _, new = freeze(model, "*").apply(variables, BATCH, mutable=STATS)
     assert not changed(variables["batch_stats"], new["batch_stats"])
 
