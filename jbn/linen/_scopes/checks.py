@@ -114,10 +114,10 @@ def _plainly_applies(rule: Rule, variables: Mapping[str, Any]) -> bool:
     They do if it selects one of them, or if its `where` is empty on purpose. They never do for a
     rule with layer types, which only a run shows.
     """
-    collections = ("params", STATS) if rule.request.params is True else (STATS,)
-    found = _paths(variables, *collections)
     if rule.selects.types:
         return False
+    collections = ("params", STATS) if rule.request.params is True else (STATS,)
+    found = _paths(variables, *collections)
     return rule.request.where == () or any(rule.selects(path) for path in found)
 
 
