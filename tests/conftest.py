@@ -3,6 +3,7 @@ import os
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and slow other workers.
 
 from pathlib import Path
 
@@ -40,8 +41,10 @@ def _compile_quickly():
     """Turns off XLA's slowest steps, here and in the commands that tests start."""
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+    # Cutting a program up for several threads only adds work where every core runs tests.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
-        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_runtest_setup(item):

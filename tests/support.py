@@ -63,14 +63,14 @@ def each_value(*axes):
 
 
 def cells(page, heading, row):
-    """Returns the figures of the first table row after the heading whose label starts so."""
+    """Returns the figures of the first table row after `heading` whose label starts with `row`."""
     text = (Path(__file__).parents[1] / page).read_text().partition(heading)[2]
     line = re.search(rf"^\| {re.escape(row)}.*", text, re.MULTILINE)[0]
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
 def flops(function, *args):
-    """The arithmetic that is left in the compiled program."""
+    """Returns the arithmetic that is left in the compiled program."""
     return jax.jit(function).lower(*args).compile().cost_analysis()["flops"]
 
 
@@ -112,5 +112,5 @@ def check(arrays, options, wrt=DIFFERENTIABLE):
 
 
 def operations(compiled, opcode):
-    """The result types of the compiled program's instructions with that opcode."""
+    """Returns the result types of the compiled program's instructions with that opcode."""
     return re.findall(rf" = (.*?) {opcode}(?:-start)?\(", compiled.as_text())

@@ -21,7 +21,7 @@ BLOCK = re.compile(r"^(?:<!-- (slow|peers) -->\n+)?```python\n(.*?)^```", re.M |
 
 
 def _runs():
-    """One run for each page, and one more for each kind of marked block that it has."""
+    """Yields one run for each page, and one more for each kind of marked block that it has."""
     for page in PAGES:
         kinds = sorted({mark for mark, _ in BLOCK.findall(page.read_text())})
         for mark in kinds:

@@ -70,7 +70,7 @@ def test_a_mask_of_the_full_shape_does_not_lose(card, shape):
     assert ours.bytes <= flax.bytes and ours.kernels <= flax.kernels
 
 
-QUICK = [("t4", "Critic"), ("h100", "Conformer"), ("h100", "Grouped")]
+QUICK = [("t4", "Critic"), ("h100", "Conformer")]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Stock networks with `convert`, `freeze` and `fuse`, beside Flax, compiled for absent cards."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jbn._cli import digits, training
 from tests.bench.common import published
 from tests.fusion import nets
 from tests.fusion.common import conv, norm, vectors
-from tests.support import each_value, operations, thinned
+from tests.support import operations, thinned
 
 pytestmark = pytest.mark.traffic
 ROWS = {
@@ -131,6 +132,11 @@ def test_other_networks(name, net, side):
 INPUTS = {1: (64, 16000, 3), 2: (64, 224, 224, 3), 3: (8, 32, 112, 112, 3)}
 AXIS_TYPES = [AxisType.Auto, AxisType.Explicit]
 FUSED_LIMITS = {"basic": 0.85, "bottleneck": 0.88}
+DTYPES = ["float32", "bfloat16", "float16"]
+KINDS = ["basic", "bottleneck", "depthwise"]
+GRID = list(itertools.product(targets.CARDS, DTYPES, KINDS, INPUTS, [False, True]))
+# With ResNet-50 in `test_linen`, these two have every dtype, kind of block, rank and mode.
+QUICK = [("t4", "float32", "basic", 1, True), ("l4", "float16", "depthwise", 3, False)]
 
 
 def _known_misses(target, dtype, kind, rank, fixed):
@@ -145,13 +151,7 @@ def _known_misses(target, dtype, kind, rank, fixed):
     return known | ({"convert's memory": 1.18} if (kind, rank) == ("basic", 3) else {})
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype", "kind", "rank", "fixed"),
-    each_value(
-        targets.CARDS, ["float32", "bfloat16", "float16"], ["basic", "bottleneck", "depthwise"],
-        INPUTS, [False, True],
-    ),
-)  # fmt: skip
+@pytest.mark.parametrize(("target", "dtype", "kind", "rank", "fixed"), thinned(QUICK, GRID))
 def test_no_card_dtype_or_block_costs_more_than_flax(target, dtype, kind, rank, fixed):
     net, x = nets.Blocks(kind, fixed), jax.ShapeDtypeStruct(INPUTS[rank], dtype)
     converted = jbn.linen.convert(net).apply
