@@ -78,8 +78,8 @@ lint: .venv/with-test .venv/with-lint
 
 # For targets that run side by side: they must not install into one `.venv` at once, and make would
 # start last those that still lack an environment.
-environments: $(addprefix .venv/with-,test lint docs notebooks peers) \
-	$(patsubst %,.venv-%/ready,traffic oldest newest)
+environments: $(addprefix .venv/with-,test lint docs notebooks)
+	$(MAKE) -j 2 .venv/with-peers $(patsubst %,.venv-%/ready,traffic oldest newest)
 
 # uv installs in a tenth of pip's time.
 .venv/ready:

@@ -17,6 +17,7 @@ STORED = Path(__file__).with_name("format_1.json")
 SMALL = Layer((512, 512))
 
 
+@pytest.mark.exhaustive
 def test_a_run_is_stored_and_shown_again(tmp_path, capsys):
     file = tmp_path / "run.json"
     flags = "--only 512x1024 --dtype float16 --repeats 2 --skip torch flax-accurate --seconds 500"

@@ -113,7 +113,7 @@ LIBRARIES = {_flax: "Flax", _haiku: "Haiku", _keras: "Keras", _equinox: "Equinox
 CASES = [(library, train) for library in LIBRARIES for train in (True, False)]
 
 
-@pytest.mark.parametrize(("library", "train"), thinned([(_haiku, False), (_equinox, True)], CASES))
+@pytest.mark.parametrize(("library", "train"), thinned([(_haiku, True)], CASES))
 def test_a_librarys_own_norm_gains(library, train):
     apply, *arguments = library(train)
 

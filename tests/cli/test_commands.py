@@ -57,7 +57,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "jbn[examples]" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_network_and_no_cache(tmp_path):
     done = jbn_command(
         "finetune", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path)

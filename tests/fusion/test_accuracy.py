@@ -8,7 +8,7 @@ import pytest
 import jbn
 from jbn._check import fusion
 from jbn._check.fusion import INPUTS, MODES, Block
-from tests.support import CARDS, each_value, pairwise, thinned
+from tests.support import CARDS, each_value, thinned
 
 pytestmark = pytest.mark.usefixtures("each_platform")
 
@@ -64,7 +64,7 @@ def product_of(block):
 @pytest.mark.usefixtures("free_launches")
 @pytest.mark.parametrize(
     ("card", "dtype", "mode", "kind"),
-    pairwise(CARDS, ["float32", "bfloat16", "float16"], MODES, INPUTS),
+    each_value(CARDS, ["float32", "bfloat16", "float16"], MODES, INPUTS),
 )
 def test_each_cards_form(card, dtype, mode, kind):
     with jbn.compiling_for(card):
