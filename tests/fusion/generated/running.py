@@ -253,6 +253,8 @@ def _compare(trial):
     except Exception as error:
         # JAX cannot map a convolution over a batch that an Explicit axis splits.
         hypothesis.assume(type(error).__name__ != "ShardingTypeError")
+        # Nor can it differentiate a `pmean` over such a batch under `vmap`.
+        hypothesis.assume("does not evenly divide the dimension size 1" not in str(error))
         raise
     observer = _Observer(program.card)
     with observer.watching():
