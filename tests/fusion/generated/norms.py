@@ -135,12 +135,11 @@ def _by_hand(scope, x, training, statistics=_two_passes, formula=_centre_first, 
 
 def _one_example_at_a_time(scope, x, training):
     """Takes the mean over each example and then over the batch, under `vmap`, as Equinox does."""
-    names = ("examples", scope.axis_name) if scope.axis_name else "examples"
     axes = tuple(axis - 1 for axis in scope.spatial_axes(x))
 
     def statistics(example):
-        mean = lax.pmean(example.mean(axes, keepdims=True), names)
-        return mean, lax.pmean(((example - mean) * (example - mean)).mean(axes), names)
+        mean = lax.pmean(example.mean(axes, keepdims=True), "examples")
+        return mean, lax.pmean(((example - mean) * (example - mean)).mean(axes), "examples")
 
     def for_the_batch(scope, x):
         found = jax.vmap(statistics, out_axes=None, axis_name="examples")(x)

@@ -228,6 +228,9 @@ class Trial:
 
 def run(program):
     """Asserts that `fuse` keeps the program's results. Returns the rewrites at each norm."""
+    # JAX cannot take a `pmean` over an axis of `vmap` inside `shard_map`.
+    pools_examples = any(u.norm == "one example at a time" and u.training for u in program.units)
+    hypothesis.assume(not (pools_examples and program.sharding == "shard_map"))
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", jbn.DegenerateBatchWarning)
